@@ -1,0 +1,23 @@
+# fb_component(NAME SOURCES ... [LINK targets ...] [PACKAGES pkg-config names ...])
+# Builds one folder of src/ as the library fb_NAME.
+function(fb_component name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINK;PACKAGES" ${ARGN})
+  add_library(fb_${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(fb_${name} PUBLIC ${ARG_LINK})
+  if(ARG_PACKAGES)
+    pkg_check_modules(fb_${name}_packages REQUIRED IMPORTED_TARGET GLOBAL ${ARG_PACKAGES})
+    target_link_libraries(fb_${name} PUBLIC PkgConfig::fb_${name}_packages)
+  endif()
+endfunction()
+
+# fb_test(NAME SOURCES ... LINK targets ...)
+# Builds the cmocka program test_NAME. It runs in the repository's root, and exits with 77 to skip.
+function(fb_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
+  add_executable(test_${name} ${ARG_SOURCES})
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(test_${name} PRIVATE ${ARG_LINK} PkgConfig::cmocka)
+  set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ${name} COMMAND test_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
