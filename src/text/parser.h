@@ -1,0 +1,77 @@
+/* Splits a sample's tokens into reasoning, content and tool calls as they are generated. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+typedef enum {
+    FB_PHASE_CONTENT,
+    FB_PHASE_REASONING,
+    FB_PHASE_CALLS,   /* Inside the block of tool calls. */
+    FB_PHASE_AFTER,   /* Past that block; further output is dropped. */
+    FB_PHASE_OPENING, /* No token yet, and the model may open its reasoning with <think>. */
+} fb_phase;
+
+/* How an answer is laid out. Zeroed, it is raw text: all content, nothing trimmed.
+ * fb_chat_render gives the one that goes with a prompt. */
+typedef struct {
+    fb_phase start;
+    bool trim_newlines; /* Drop the newlines that lead the first part. */
+    bool reasoning;     /* The token </think> is a marker. */
+    bool tools;         /* DSML opens a block of calls. */
+} fb_answer_format;
+
+typedef struct {
+    fb_answer_format format;
+    const fb_text *stops; /* Matched in content only. Copied; none may be empty. */
+    size_t stop_count;
+    size_t min_tokens; /* Stop strings that end within this many tokens do not count. */
+    bool keep_stop;    /* Emit the stop string that matched. */
+    bool keep_special; /* Spell special tokens out instead of dropping them. */
+} fb_parser_options;
+
+typedef enum {
+    FB_DELTA_CONTENT,
+    FB_DELTA_REASONING,
+    FB_DELTA_CALL,      /* A call begins; the text is its whole name. */
+    FB_DELTA_ARGUMENTS, /* More of that call's JSON object. */
+} fb_delta_kind;
+
+typedef struct {
+    fb_delta_kind kind;
+    int32_t call; /* Which call, from 0, for the last two kinds. */
+    fb_text text; /* Valid UTF-8. */
+} fb_delta;
+
+/* Belongs to the parser, and lasts until its next push or finish. */
+typedef struct {
+    const fb_delta *items;
+    size_t count;
+} fb_deltas;
+
+typedef struct fb_parser fb_parser;
+
+/* The tokenizer must outlive the parser. The caller owns *out, which is NULL on failure. */
+fb_status fb_parser_open(const fb_tokenizer *tokenizer, const fb_parser_options *options,
+                         fb_parser **out, fb_error *err);
+void fb_parser_close(fb_parser *parser); /* Accepts NULL. */
+
+/* Takes one token, and gives the text that it settles. Leave out the token that ends the sample.
+ * Only memory can fail. After a stop string, tokens are ignored. */
+fb_status fb_parser_push(fb_parser *parser, int32_t token, fb_deltas *out, fb_error *err);
+
+/* Ends the sample, and gives the text that was held back. */
+fb_status fb_parser_finish(fb_parser *parser, fb_deltas *out, fb_error *err);
+
+fb_phase fb_parser_phase(const fb_parser *parser);
+int32_t fb_parser_stop(const fb_parser *parser); /* The index of the stop that matched, or -1. */
+size_t fb_parser_reasoning_tokens(const fb_parser *parser);
+
+typedef enum {
+    FB_ANSWER_COMPLETE,
+    FB_ANSWER_STOP_STRING,
+    FB_ANSWER_LENGTH,
+    FB_ANSWER_TOOL_CALLS,
+} fb_answer_end;
+
+/* Why the answer ended. `cut_off` says that it ran out of tokens. */
+fb_answer_end fb_parser_end(const fb_parser *parser, bool cut_off);
