@@ -1,0 +1,3 @@
+fb_component(checkpoint
+  SOURCES checkpoint.c config.c index.c safetensors.c tensor.c
+  LINK fb_base)
