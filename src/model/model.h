@@ -1,0 +1,109 @@
+/* A model on one back end, as the engine sees it.
+ *
+ * The model keeps nothing about a sequence: its state is all in the pages that a span names. Calls
+ * queue work and return; fb_model_finish waits for it.
+ */
+#pragma once
+
+#include "backend/backend.h"
+#include "text/tokenizer.h"
+
+typedef struct fb_model fb_model;
+
+#define FB_MAX_DRAFTS 7
+
+/* The most that one step holds. */
+typedef struct {
+    int32_t rows, spans, logit_rows;
+    int32_t positions;   /* The longest sequence. */
+    int32_t table_pages; /* All spans' pages together. */
+    int32_t adjustments; /* All rows' fb_adjustments together. */
+    bool drafts;         /* Load the drafter, if there is one. */
+} fb_model_limits;
+
+typedef struct {
+    int32_t vocab_size, max_positions;
+    int32_t draft_length;     /* 0 without a drafter. */
+    size_t page_bytes;        /* FB_PAGE_TOKENS positions that stay as long as the sequence. */
+    size_t window_page_bytes; /* The same of its windows; 0 for a model that has none. */
+} fb_model_info;
+
+/* From config.json alone. Page sizes are those of packed caches, with the drafter if `drafts`. */
+fb_status fb_model_describe(const char *dir, bool drafts, fb_model_info *info, fb_error *err);
+
+/* Memory that fb_model_open would take, from config.json alone. */
+typedef struct {
+    size_t weight_bytes, activation_bytes; /* On the device. */
+    size_t host_bytes;                     /* Tables that stay mapped in host memory. */
+} fb_model_footprint;
+
+fb_status fb_model_measure(const char *dir, const fb_model_limits *limits, bool on_host,
+                           fb_model_footprint *out, fb_error *err);
+
+/* The back end and the tokenizer outlive the model. With dummy weights, tokenizer may be NULL. */
+fb_status fb_model_open(const char *dir, bool dummy, const fb_tokenizer *tokenizer,
+                        const fb_model_limits *limits, fb_backend *backend, fb_model **out,
+                        fb_error *err);
+void fb_model_close(fb_model *model); /* Accepts NULL. */
+const fb_model_info *fb_model_get_info(const fb_model *model);
+
+/* Gives the model its two pools, in device memory. Page i starts at i times the page's bytes. */
+void fb_model_attach(fb_model *model, void *pages, void *window_pages);
+
+/* For benchmarks: fills the first pages of both pools with seeded entries. */
+void fb_model_scramble(fb_model *model, int32_t pages, int32_t window_pages);
+
+/* One sequence's share of a step: a prompt chunk, one token, or a token and its drafts. */
+typedef struct {
+    const int32_t *tokens; /* The sequence from position 0, through this span's last. */
+    int32_t first, count;  /* The positions to run. */
+    int32_t logit_count;   /* How many of the last of them need logits. */
+    /* The first position, at or after `first`, that needs logits or after which the windows must be
+     * whole. Rows that it does not depend on leave the stack early. It may lie in a later span. */
+    int32_t exact_from;
+    /* Positions below this multiple of FB_PAGE_TOKENS have their pages filled already. Running them
+     * replays their windows, and writes no page. */
+    int32_t cached;
+    /* Both by position / FB_PAGE_TOKENS. Window pages are read from first - FB_PAGE_TOKENS on. */
+    const int32_t *pages, *window_pages;
+} fb_span;
+
+/* Where a sequence that has pages up to `cached`, and no windows, must start to be exact. */
+int32_t fb_model_replay_from(const fb_model *model, int32_t cached, int32_t exact_from);
+
+/* Queues a step. Its logit rows are the spans', in order. The next span of a sequence may start
+ * after any of this one's logit rows, or after its end: that is all that rolling back takes. */
+void fb_model_forward(fb_model *model, const fb_span *spans, int32_t count);
+
+/* Host memory, read during the call. See backend/sample.h. */
+typedef struct {
+    const fb_sample_row *rows;
+    const fb_adjustment *adjustments;
+    const int32_t *recent; /* With a stride of 1. */
+    const uint32_t *masks;
+    int32_t adjustment_count, recent_count, mask_count;
+    bool processed_logprobs;
+} fb_sampling;
+
+/* Queues the sampling of the step's logit rows. The host is free to make the masks between the two
+ * calls, while the device runs. The results are there after fb_model_finish, until the next call.
+ */
+const fb_sample_result *fb_model_sample(fb_model *model, const fb_sampling *sampling);
+
+typedef struct {
+    int32_t token, position;     /* The token just chosen, which the model has not run yet. */
+    const int32_t *window_pages; /* Through position + draft_length - 1. */
+} fb_draft_request;
+
+/* Both [draft_length, count], and valid as fb_model_sample's results are. */
+typedef struct {
+    const int32_t *tokens;
+    const float *confidences; /* Logits. */
+} fb_drafts;
+
+/* Queues the drafter. sampling has a row for each request's first draft, with no mask or recent
+ * tokens; the later drafts take the following positions. */
+fb_drafts fb_model_draft(fb_model *model, const fb_draft_request *requests, int32_t count,
+                         const fb_sampling *sampling);
+
+fb_status fb_model_finish(fb_model *model, fb_error *err);
