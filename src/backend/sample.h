@@ -7,8 +7,7 @@
 #pragma once
 
 #include "backend/tensor.h"
-
-#define FB_MAX_TOP_LOGPROBS 20
+#include "finback.h"
 
 /* What one token's logit gets. A row's list names a token at most once. */
 typedef struct {
@@ -33,12 +32,8 @@ typedef struct {
     int32_t top_logprobs; /* -1: no log-probabilities at all. */
 } fb_sample_row;
 
-typedef struct {
-    int32_t token; /* -1 if no token was allowed, or a logit was NaN. */
-    float logprob;
-    int32_t top_tokens[FB_MAX_TOP_LOGPROBS]; /* Best first; -1 past the vocabulary's end. */
-    float top_logprobs[FB_MAX_TOP_LOGPROBS];
-} fb_sample_result;
+/* Its token is -1 if no token was allowed, or a logit was NaN. */
+typedef fb_logprobs fb_sample_result;
 
 typedef struct {
     int32_t rows;

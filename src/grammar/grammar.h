@@ -17,16 +17,10 @@ typedef struct fb_grammar fb_grammar;
 typedef struct fb_grammar_cache fb_grammar_cache;
 typedef struct fb_matcher fb_matcher;
 
-/* Bytes that need not end in a NUL. */
-typedef struct {
-    const char *data;
-    size_t length;
-} fb_grammar_text;
-
 /* The vocabulary */
 
 typedef struct {
-    const fb_grammar_text *tokens; /* [count] What each id decodes to. Empty is never text. */
+    const fb_text *tokens; /* [count] What each id decodes to. Empty is never text. */
     const bool *special;           /* [count] Added tokens, which are never text. May be NULL. */
     int32_t count;
     const int32_t *end_ids; /* [end_count] The ids that end a sequence. */
@@ -44,35 +38,6 @@ size_t fb_token_index_mask_words(const fb_token_index *index);
 
 /* Grammars */
 
-typedef enum {
-    FB_ANSWER_FREE,        /* Any text: only tool calls are constrained. */
-    FB_ANSWER_REGEX,       /* `source` must match the whole answer. */
-    FB_ANSWER_JSON_SCHEMA, /* `source` is the schema's JSON text. */
-    FB_ANSWER_EBNF,        /* `source` is GBNF with a rule named root. */
-    FB_ANSWER_CHOICE,      /* One of `choices`. */
-    FB_ANSWER_JSON_OBJECT, /* Any JSON object. */
-} fb_answer_kind;
-
-typedef struct {
-    const char *name;
-    fb_grammar_text parameters; /* A JSON Schema's text. Empty allows any arguments. */
-    bool strict;                /* Refuse what cannot be enforced, instead of leaving it free. */
-} fb_grammar_tool;
-
-/* Zero is a valid start. With both an answer's form and tools, the model writes one or the other.
- * For tool_choice "none" list no tools; for a named choice list that tool and set call_required. */
-typedef struct {
-    fb_answer_kind answer;
-    fb_grammar_text source;
-    const fb_grammar_text *choices;
-    size_t choice_count;
-
-    const fb_grammar_tool *tools;
-    size_t tool_count;
-    bool call_required; /* The reply is a calls block. */
-    bool single_call;   /* A block holds one call: parallel_tool_calls is false. */
-} fb_constraint;
-
 /* FB_INVALID names what cannot be enforced and its place, or the limit that was passed.
  * The caller owns one reference to *out. */
 fb_status fb_grammar_compile(const fb_constraint *constraint, fb_grammar **out, fb_error *err);
@@ -81,7 +46,7 @@ void fb_grammar_release(fb_grammar *grammar); /* Accepts NULL. */
 
 /* Sets *matches to whether `text` is a whole answer, and *viable_bytes to the length of its longest
  * prefix that some answer starts with. */
-fb_status fb_grammar_check(const fb_grammar *grammar, fb_grammar_text text, bool *matches,
+fb_status fb_grammar_check(const fb_grammar *grammar, fb_text text, bool *matches,
                            size_t *viable_bytes, fb_error *err);
 
 /* Keeps the most recently used grammars, up to about capacity_bytes. Threads may share it. */

@@ -10,8 +10,6 @@
 
 typedef struct fb_model fb_model;
 
-#define FB_MAX_DRAFTS 7
-
 /* The most that one step holds. */
 typedef struct {
     int32_t rows, spans, logit_rows;

@@ -3,23 +3,6 @@
 
 #include "text/tokenizer.h"
 
-typedef enum {
-    FB_PHASE_CONTENT,
-    FB_PHASE_REASONING,
-    FB_PHASE_CALLS,   /* Inside the block of tool calls. */
-    FB_PHASE_AFTER,   /* Past that block; further output is dropped. */
-    FB_PHASE_OPENING, /* No token yet, and the model may open its reasoning with <think>. */
-} fb_phase;
-
-/* How an answer is laid out. Zeroed, it is raw text: all content, nothing trimmed.
- * fb_chat_render gives the one that goes with a prompt. */
-typedef struct {
-    fb_phase start;
-    bool trim_newlines; /* Drop the newlines that lead the first part. */
-    bool reasoning;     /* The token </think> is a marker. */
-    bool tools;         /* DSML opens a block of calls. */
-} fb_answer_format;
-
 typedef struct {
     fb_answer_format format;
     const fb_text *stops; /* Matched in content only. Copied; none may be empty. */
@@ -28,19 +11,6 @@ typedef struct {
     bool keep_stop;    /* Emit the stop string that matched. */
     bool keep_special; /* Spell special tokens out instead of dropping them. */
 } fb_parser_options;
-
-typedef enum {
-    FB_DELTA_CONTENT,
-    FB_DELTA_REASONING,
-    FB_DELTA_CALL,      /* A call begins; the text is its whole name. */
-    FB_DELTA_ARGUMENTS, /* More of that call's JSON object. */
-} fb_delta_kind;
-
-typedef struct {
-    fb_delta_kind kind;
-    int32_t call; /* Which call, from 0, for the last two kinds. */
-    fb_text text; /* Valid UTF-8. */
-} fb_delta;
 
 /* Belongs to the parser, and lasts until its next push or finish. */
 typedef struct {

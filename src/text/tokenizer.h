@@ -8,32 +8,12 @@
 #include "base/buffer.h"
 #include "finback.h"
 
-/* Borrowed bytes. They may hold NULs and need not end in one. Zeroed means empty. */
-typedef struct {
-    const char *data;
-    size_t length;
-} fb_text;
-
-fb_text fb_text_of(const char *string); /* NULL gives the empty text. */
-
-/* A growing list of token ids. Starts zeroed; the owner frees `ids`. */
-typedef struct {
-    int32_t *ids;
-    size_t count, capacity;
-} fb_tokens;
-
 typedef struct fb_tokenizer fb_tokenizer;
 
 /* `path` names the file. The caller owns *out, which is NULL on failure.
  * An open tokenizer is read-only, so threads may share it. */
 fb_status fb_tokenizer_open(const char *path, fb_tokenizer **out, fb_error *err);
 void fb_tokenizer_close(fb_tokenizer *tokenizer); /* Accepts NULL. */
-
-enum {
-    FB_ENCODE_PLAIN = 0,       /* An added token's spelling is ordinary text. */
-    FB_ENCODE_ADDED = 1 << 0,  /* An added token's spelling becomes that token. */
-    FB_ENCODE_FRAMED = 1 << 1, /* Add what the post-processor does, such as Llama 3's BOS. */
-};
 
 /* Appends the ids of `text`, which must be UTF-8. On failure *out keeps its count.
  * A raw prompt takes FB_ENCODE_ADDED | FB_ENCODE_FRAMED, as `tokenizers` does by default. */
