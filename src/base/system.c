@@ -158,6 +158,15 @@ double fb_system_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+struct timespec fb_system_deadline(int64_t delay_ns)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    delay_ns += now.tv_nsec;
+    return (struct timespec){now.tv_sec + delay_ns / 1000000000, delay_ns % 1000000000};
+}
+
 uint64_t fb_system_random(void)
 {
     uint64_t bits = 0;

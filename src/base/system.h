@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdint.h>
+#include <time.h>
 
 #include "finback.h"
 
@@ -22,6 +23,9 @@ fb_status fb_system_free_disk(const char *path, uint64_t *out_bytes, fb_error *e
 
 /* A monotonic clock. */
 double fb_system_seconds(void);
+
+/* The wall-clock time after a delay, for the timed waits of pthreads. */
+struct timespec fb_system_deadline(int64_t delay_ns);
 
 /* 64 bits from the kernel's generator. */
 uint64_t fb_system_random(void);

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/system.h"
 
 #define MAX_THREADS 8
 #define WATCH_PERIOD_NS 100000000
@@ -44,12 +45,8 @@ static void *work(void *argument)
 
 static bool one_finished(crew *all)
 {
-    struct timespec until;
+    struct timespec until = fb_system_deadline(WATCH_PERIOD_NS);
 
-    clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_nsec += WATCH_PERIOD_NS;
-    until.tv_sec += until.tv_nsec / 1000000000;
-    until.tv_nsec %= 1000000000;
     return sem_timedwait(&all->finished, &until) == 0;
 }
 
