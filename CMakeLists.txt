@@ -23,6 +23,16 @@ if(FINBACK_SANITIZE)
   add_link_options(-fsanitize=${FINBACK_SANITIZE})
 endif()
 
+find_program(NVCC nvcc HINTS /usr/local/cuda/bin)
+string(COMPARE NOTEQUAL "${NVCC}" NVCC-NOTFOUND have_nvcc)
+option(FINBACK_CUDA "Build the CUDA back end" ${have_nvcc})
+if(FINBACK_CUDA)
+  set(CMAKE_CUDA_COMPILER ${NVCC})
+  set(CMAKE_CUDA_ARCHITECTURES OFF) # src/backend/cuda names them.
+  enable_language(CXX CUDA)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
+endif()
+
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/Components.cmake)

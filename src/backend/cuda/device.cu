@@ -1,0 +1,270 @@
+/* Opening the GPU, and its memory, queues and failures. */
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <new>
+
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/loader.cuh"
+#include "base/error.h"
+
+namespace fb
+{
+
+void fail(Device &d, fb_status status, const char *format, ...)
+{
+    va_list args;
+
+    if (d.status != FB_OK)
+        return;
+    d.status = status;
+    va_start(args, format);
+    vsnprintf(d.error.message, sizeof d.error.message, format, args);
+    va_end(args);
+}
+
+bool check(Device &d, cudaError_t result, const char *what)
+{
+    if (result != cudaSuccess)
+        fail(d, result == cudaErrorMemoryAllocation ? FB_NO_MEMORY : FB_DEVICE, "GPU: %s: %s", what,
+             cudaGetErrorString(result));
+    return d.status == FB_OK;
+}
+
+namespace
+{
+
+void memory(fb_backend *backend, size_t *free_bytes, size_t *total_bytes)
+{
+    *free_bytes = *total_bytes = 0;
+    check(device(backend), cudaMemGetInfo(free_bytes, total_bytes), "reading its free memory");
+}
+
+void *alloc(fb_backend *backend, size_t bytes)
+{
+    Device &d = device(backend);
+    void *memory = nullptr;
+
+    if (d.status == FB_OK &&
+        check(d, cudaMalloc(&memory, std::max(bytes, size_t(1))), "allocating memory"))
+        d.device_memory.push_back(memory);
+    return memory;
+}
+
+void *alloc_host(fb_backend *backend, size_t bytes)
+{
+    Device &d = device(backend);
+    void *memory = nullptr;
+
+    if (d.status == FB_OK &&
+        check(d, cudaMallocHost(&memory, std::max(bytes, size_t(1))), "pinning host memory"))
+        d.pinned_memory.push_back(memory);
+    return memory;
+}
+
+fb_tensor tensor(fb_backend *backend, fb_kind kind, int32_t rows, int32_t cols, int32_t groups)
+{
+    fb_tensor t = {};
+
+    t.kind = kind;
+    t.cols = cols;
+    t.item_bytes = kind == FB_Q8 ? 1 : kind == FB_BF16 ? 2 : 4;
+    t.groups = std::max(groups, 1);
+    t.stride = kind == FB_I32 ? cols : ceil_div(cols * t.item_bytes, 16) * 16 / t.item_bytes;
+    if (kind == FB_Q8)
+        t.scales = allocate<float>(device(backend), size_t(rows) * t.groups);
+    t.data = alloc(backend, size_t(rows) * t.stride * t.item_bytes);
+    return t;
+}
+
+void reserve(fb_backend *backend, size_t staging_bytes, size_t workspace_bytes)
+{
+    Device &d = device(backend);
+
+    d.staging = static_cast<uint8_t *>(alloc_host(backend, staging_bytes));
+    d.staging_mirror = allocate<uint8_t>(d, staging_bytes);
+    d.staging_bytes = staging_bytes;
+    d.workspace = allocate<uint8_t>(d, workspace_bytes);
+    d.workspace_bytes = workspace_bytes;
+}
+
+void *stage(fb_backend *backend, size_t bytes)
+{
+    Device &d = device(backend);
+    size_t at = d.staged_bytes;
+
+    d.staged_bytes += fb_staged_bytes(bytes);
+    assert(d.staged_bytes <= d.staging_bytes);
+    return d.staging ? d.staging + at : nullptr;
+}
+
+/* On a stream of its own, so that the copy runs beside the kernels that are queued already. */
+void *upload(fb_backend *backend, void *staged, size_t bytes)
+{
+    Device &d = device(backend);
+    void *mirror = d.staging_mirror + (static_cast<uint8_t *>(staged) - d.staging);
+
+    if (d.status != FB_OK || bytes == 0)
+        return mirror;
+    check(d, cudaMemcpyAsync(mirror, staged, bytes, cudaMemcpyHostToDevice, d.upload_stream),
+          "uploading");
+    check(d, cudaEventRecord(d.uploaded, d.upload_stream), "uploading");
+    check(d, cudaStreamWaitEvent(d.stream, d.uploaded), "uploading");
+    return mirror;
+}
+
+void download(fb_backend *backend, void *staged, const void *from, size_t bytes)
+{
+    Device &d = device(backend);
+
+    if (d.status == FB_OK)
+        check(d, cudaMemcpyAsync(staged, from, bytes, cudaMemcpyDeviceToHost, d.stream),
+              "downloading");
+}
+
+fb_status finish(fb_backend *backend, fb_error *err)
+{
+    Device &d = device(backend);
+
+    check(d, cudaStreamSynchronize(d.stream), "running a step");
+    close_loader(d);
+    d.staged_bytes = 0;
+    return d.status == FB_OK ? FB_OK : fb_fail(err, d.status, "%s", d.error.message);
+}
+
+/* Tickets share a ring of events. An overwritten one marks a later copy, which is only cautious. */
+uint64_t transfer(fb_backend *backend, void *to, const void *from, size_t bytes)
+{
+    Device &d = device(backend);
+    cudaEvent_t &event = d.transfer_events[++d.transfers % Device::TRANSFER_EVENTS];
+
+    if (!event)
+        check(d, cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+    if (d.status == FB_OK) {
+        check(d, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, d.transfer_stream), "copying");
+        check(d, cudaEventRecord(event, d.transfer_stream), "copying");
+    }
+    return d.transfers;
+}
+
+bool transferred(fb_backend *backend, uint64_t ticket, bool wait)
+{
+    Device &d = device(backend);
+    cudaEvent_t event = d.transfer_events[ticket % Device::TRANSFER_EVENTS];
+
+    if (ticket == 0 || d.status != FB_OK)
+        return true;
+    cudaError_t result = wait ? cudaEventSynchronize(event) : cudaEventQuery(event);
+    if (result == cudaErrorNotReady)
+        return false;
+    check(d, result, "copying");
+    return true;
+}
+
+void close(fb_backend *backend)
+{
+    Device &d = device(backend);
+
+    cudaDeviceSynchronize();
+    close_loader(d);
+    for (void *memory : d.device_memory)
+        cudaFree(memory);
+    for (void *memory : d.pinned_memory)
+        cudaFreeHost(memory);
+    for (void *memory : d.host_memory)
+        free(memory);
+    for (cudaEvent_t event : d.transfer_events)
+        if (event)
+            cudaEventDestroy(event);
+    if (d.uploaded)
+        cudaEventDestroy(d.uploaded);
+    for (cudaStream_t stream : {d.stream, d.upload_stream, d.transfer_stream})
+        if (stream)
+            cudaStreamDestroy(stream);
+    delete &d;
+}
+
+void fill_table(fb_backend &b)
+{
+    b.entry_bytes[FB_ENTRY_WINDOW] = FB_HEAD_DIM + FB_HEAD_DIM / 32;
+    b.entry_bytes[FB_ENTRY_GLOBAL] = FB_HEAD_DIM / 2 + FB_HEAD_DIM / 16;
+    b.entry_bytes[FB_ENTRY_KEY] = FB_INDEX_DIM / 2 + FB_INDEX_DIM / 32;
+    b.entry_bytes[FB_ENTRY_VALUE] = sizeof(bf16);
+    b.close = close;
+    b.memory = memory;
+    b.alloc = alloc;
+    b.alloc_host = alloc_host;
+    b.tensor = tensor;
+    b.vector = make_vector;
+    b.matrix = make_matrix;
+    b.experts = make_experts;
+    b.reserve = reserve;
+    b.stage = stage;
+    b.upload = upload;
+    b.download = download;
+    b.finish = finish;
+    b.transfer = transfer;
+    b.transferred = transferred;
+    b.write = write_tensor;
+    b.read = read_tensor;
+    b.scramble = scramble;
+    b.profile = profile;
+    b.embed = embed;
+    b.products = products;
+    b.norm = norm;
+    b.mix = mix;
+    b.unpack = unpack;
+    b.engram = engram;
+    b.latents = latents;
+    b.compress = compress;
+    b.index_keys = index_keys;
+    b.select = select;
+    b.attend = attend;
+    b.moe = moe;
+    b.dense_attend = dense_attend;
+    b.sample = sample;
+}
+
+void start(Device &d)
+{
+    cudaDeviceProp properties;
+
+    if (!check(d, cudaGetDeviceProperties(&properties, 0), "opening it"))
+        return;
+    if (properties.major != 9)
+        return fail(d, FB_DEVICE,
+                    "%s has compute capability %d.%d, and the CUDA back end needs 9.0 (H100, H200)",
+                    properties.name, properties.major, properties.minor);
+    snprintf(d.name, sizeof d.name, "%.127s", properties.name);
+    strcpy(d.numerics, "cuda-wgmma-1");
+    d.sm_count = properties.multiProcessorCount;
+    for (cudaStream_t *stream : {&d.stream, &d.upload_stream, &d.transfer_stream})
+        check(d, cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "opening it");
+    check(d, cudaEventCreateWithFlags(&d.uploaded, cudaEventDisableTiming), "opening it");
+    d.zeroed = allocate<uint32_t>(d, Device::ZEROED_WORDS);
+    if (d.zeroed)
+        check(d, cudaMemsetAsync(d.zeroed, 0, Device::ZEROED_WORDS * sizeof *d.zeroed, d.stream),
+              "opening it");
+}
+
+} // namespace
+} // namespace fb
+
+fb_status fb_cuda_open(fb_backend **out, fb_error *err)
+{
+    auto *d = new (std::nothrow) fb::Device();
+
+    *out = nullptr;
+    if (!d)
+        return fb_fail(err, FB_NO_MEMORY, "no memory for the CUDA back end");
+    fb::fill_table(*d);
+    fb::start(*d);
+    if (d->status != FB_OK) {
+        fb_status status = fb_fail(err, d->status, "%s", d->error.message);
+
+        fb::close(d);
+        return status;
+    }
+    *out = d;
+    return FB_OK;
+}

@@ -1,0 +1,165 @@
+/* The CUDA back end's host side: the device's state, and launching a kernel on it. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cassert>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/kernel.cuh"
+
+namespace fb
+{
+
+constexpr int SHARED_BYTES = 227 * 1024; /* The most that a block may have. */
+
+struct Loader;
+
+struct Device : fb_backend {
+    int sm_count;
+    cudaStream_t stream; /* The queue of operations. */
+
+    /* Any operation's scratch, until the next operation has passed its wait. */
+    uint8_t *workspace;
+    size_t workspace_bytes;
+    /* ZEROED_WORDS of counters. Whoever uses them leaves them zero for the next kernel. */
+    static constexpr int ZEROED_WORDS = 1 << 16;
+    uint32_t *zeroed;
+
+    fb_status status; /* The first failure, and its message. */
+    fb_error error;
+
+    std::vector<void *> device_memory, pinned_memory, host_memory;
+    Loader *loader;
+
+    cudaStream_t upload_stream;
+    cudaEvent_t uploaded;
+    uint8_t *staging, *staging_mirror;
+    size_t staging_bytes, staged_bytes;
+
+    static constexpr int TRANSFER_EVENTS = 1024;
+    cudaStream_t transfer_stream;
+    cudaEvent_t transfer_events[TRANSFER_EVENTS];
+    uint64_t transfers;
+
+    static constexpr int KERNEL_SLOTS = 509;
+    const void *prepared[KERNEL_SLOTS]; /* A hash set of the kernels launched so far. */
+
+    static constexpr int MAX_STAMPS = 1 << 17;
+    uint64_t *stamps; /* While profiling: when each kernel's turn came. */
+    std::vector<const char *> stamp_names;
+    bool profiling;
+};
+
+inline Device &device(fb_backend *backend)
+{
+    return *static_cast<Device *>(backend);
+}
+
+/* Records the first failure. `check` returns whether all is still well. */
+void fail(Device &, fb_status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+bool check(Device &, cudaError_t result, const char *what);
+
+/* Device memory that lasts as long as the back end. NULL after a failure. */
+template <typename T>
+T *allocate(Device &d, size_t count)
+{
+    return static_cast<T *>(d.alloc(&d, count * sizeof(T)));
+}
+
+/* Blocking copies, in the queue's order, for set-up and tests. */
+template <typename T>
+void download(Device &d, T *to, const T *from, size_t count)
+{
+    d.download(&d, to, from, count * sizeof(T));
+    check(d, cudaStreamSynchronize(d.stream), "reading back");
+}
+
+template <typename T>
+void upload(Device &d, T *to, const T *from, size_t count)
+{
+    if (d.status == FB_OK)
+        check(d, cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, d.stream),
+              "writing");
+    check(d, cudaStreamSynchronize(d.stream), "writing");
+}
+
+/* Hands out the workspace, a piece at a time. */
+struct Scratch {
+    Device &d;
+    size_t used = 0;
+
+    template <typename T>
+    T *take(size_t count)
+    {
+        size_t at = used;
+
+        used += ceil_div(count * sizeof(T), size_t(1024)) * 1024;
+        if (used > d.workspace_bytes)
+            fail(d, FB_NO_MEMORY, "an operation needs more than the %zu bytes of workspace",
+                 d.workspace_bytes);
+        return reinterpret_cast<T *>(d.workspace + at);
+    }
+
+    size_t left() const
+    {
+        return d.workspace_bytes - std::min(used, d.workspace_bytes);
+    }
+};
+
+struct Grid {
+    dim3 blocks, threads;
+    int shared_bytes = 0;
+    dim3 cluster = 1;
+};
+
+Turn next_turn(Device &, const char *name);
+void launch_untyped(Device &, const char *name, const void *kernel, const Grid &, void **args);
+
+template <typename T>
+struct Exactly {
+    using type = T;
+};
+
+/* Queues a kernel, which may start before the last one ends: see Turn. `name` is its line in a
+ * profile. An empty grid launches nothing. */
+template <typename... Params>
+void launch(Device &d, const char *name, void (*kernel)(Turn, Params...), const Grid &grid,
+            typename Exactly<Params>::type... args)
+{
+    if (d.status != FB_OK || !grid.blocks.x || !grid.blocks.y || !grid.blocks.z)
+        return;
+    Turn turn = next_turn(d, name);
+    void *pointers[] = {&turn, &args...};
+
+    launch_untyped(d, name, reinterpret_cast<const void *>(kernel), grid, pointers);
+}
+
+/* The members of fb_backend that have files of their own. */
+#define PENDING __attribute__((weak))
+PENDING const float *make_vector(fb_backend *, const fb_weight *);
+PENDING const fb_matrix *make_matrix(fb_backend *, const fb_matrix_spec *);
+PENDING const fb_experts *make_experts(fb_backend *, const fb_experts_spec *);
+PENDING void write_tensor(fb_backend *, fb_tensor, int32_t rows, const void *values);
+PENDING void read_tensor(fb_backend *, fb_tensor, int32_t rows, void *values);
+PENDING void scramble(fb_backend *, fb_cache, fb_entry_kind, int32_t pages, int32_t entries,
+                      uint64_t seed);
+int32_t profile(fb_backend *, fb_profile_line *lines, int32_t capacity);
+PENDING void embed(fb_backend *, const fb_embed_op *);
+PENDING void products(fb_backend *, const fb_product *, int32_t count);
+PENDING void norm(fb_backend *, const fb_norm_op *);
+PENDING void mix(fb_backend *, const fb_mix_op *);
+PENDING void unpack(fb_backend *, const fb_unpack_op *);
+PENDING void engram(fb_backend *, const fb_engram_op *);
+PENDING void latents(fb_backend *, const fb_latents_op *);
+PENDING void compress(fb_backend *, const fb_compress_op *);
+PENDING void index_keys(fb_backend *, const fb_index_keys_op *);
+PENDING void select(fb_backend *, const fb_select_op *);
+PENDING void attend(fb_backend *, const fb_attend_op *);
+PENDING void moe(fb_backend *, const fb_moe_op *);
+PENDING void dense_attend(fb_backend *, const fb_dense_attend_op *);
+PENDING void sample(fb_backend *, const fb_sample_op *);
+
+} // namespace fb

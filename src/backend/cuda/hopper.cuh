@@ -1,0 +1,117 @@
+/* Hopper's barriers and copy engine. */
+#pragma once
+
+#include <cuda.h>
+
+#include "backend/cuda/wgmma.cuh"
+
+namespace fb
+{
+
+__device__ inline uint32_t shared_address(const void *pointer)
+{
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* The warp's index, in a form that the compiler knows to be the same in all its lanes. */
+__device__ inline int warp_index()
+{
+    return __shfl_sync(0xFFFFFFFF, int(threadIdx.x / 32), 0);
+}
+
+/* A barrier in shared memory. A phase ends when all its arrivals and expected bytes have come. */
+struct Barrier {
+    uint64_t word;
+
+    __device__ void init(int arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals));
+    }
+
+    __device__ void arrive()
+    {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
+    __device__ void arrive_expecting(uint32_t bytes)
+    {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+
+    /* Returns once the phase of this parity has ended. A new barrier lets parity 1 through. */
+    __device__ void wait(uint32_t parity)
+    {
+        asm volatile("{ .reg .pred done; again:"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                     "@!done bra again; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+/* Makes this thread's writes to shared memory, barriers' init included, visible to the copy engine
+ * and the tensor cores. A barrier between the threads must follow. */
+__device__ inline void fence_async_proxy()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* How long L2 should keep what a copy reads. */
+enum class Keep : uint64_t { NORMALLY = 0x1000000000000000, BRIEFLY = 0x12F0000000000000 };
+
+/* Addresses and sizes are multiples of 16. */
+__device__ inline void copy_bulk(uint32_t to, const void *from, uint32_t bytes, Barrier &done,
+                                 Keep keep = Keep::NORMALLY)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(uint64_t(keep))
+                 : "memory");
+}
+
+__device__ inline void copy_box(uint32_t to, const CUtensorMap &map, int column, int row,
+                                Barrier &done)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+                 : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void *from, uint32_t bytes)
+{
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+/* A barrier among some of a block's warps. Id 0 is __syncthreads'. */
+__device__ inline void sync_threads(int id, int threads)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* Moves registers between a block's warpgroups. All four warps call it. */
+template <int COUNT>
+__device__ inline void give_registers()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+__device__ inline void take_registers()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+struct Device;
+
+/* A map of a byte matrix, for copying boxes of box_rows by 128 bytes into swizzled tiles. What lies
+ * outside the matrix reads as zero. */
+CUtensorMap byte_matrix_map(Device &, const void *data, int64_t rows, int64_t row_bytes,
+                            int64_t stride_bytes, int box_rows);
+
+} // namespace fb

@@ -1,0 +1,154 @@
+#include "backend/cuda/loader.cuh"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "backend/cuda/device.cuh"
+#include "backend/dummy.h"
+
+extern "C" {
+#include "base/system.h"
+}
+
+namespace fb
+{
+
+/* One thread copies from the page cache at a fraction of the host link's rate, so many do. Each has
+ * two pinned buffers: it fills one while the GPU reads the other. */
+struct Loader {
+    static constexpr size_t PIECE_BYTES = 2 << 20;
+    static constexpr int MAX_THREADS = 16;
+
+    uint8_t *raw, *pinned;
+    size_t raw_bytes;
+    cudaEvent_t read[MAX_THREADS][2];
+};
+
+namespace
+{
+
+struct Piece {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t bytes;
+};
+
+__global__ void make_dummy(Turn turn, fb_weight w)
+{
+    auto *words = static_cast<uint32_t *>(const_cast<void *>(w.data));
+    size_t first = size_t(blockIdx.x) * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
+
+    turn.wait();
+    for (size_t i = first; i < ceil_div(fb_weight_bytes(&w), size_t(4)); i += step)
+        words[i] = fb_dummy_word(&w, i);
+    for (size_t i = first; i < fb_weight_scale_bytes(&w); i += step)
+        const_cast<uint8_t *>(w.scales)[i] = fb_dummy_scale(&w, i);
+}
+
+size_t padded(size_t bytes)
+{
+    return ceil_div(bytes, size_t(256)) * 256;
+}
+
+cudaError_t copy_piece(Device &d, const Piece &piece, uint8_t *buffer, cudaEvent_t &read)
+{
+    uintptr_t start = reinterpret_cast<uintptr_t>(piece.from), page = start / 4096 * 4096;
+    cudaError_t result =
+        read ? cudaEventSynchronize(read) : cudaEventCreateWithFlags(&read, cudaEventDisableTiming);
+
+    /* One call maps what would otherwise fault in a few pages at a time. It is only a hint. */
+    madvise(reinterpret_cast<void *>(page), start - page + piece.bytes, MADV_POPULATE_READ);
+    memcpy(buffer, piece.from, piece.bytes);
+    if (result == cudaSuccess)
+        result = cudaMemcpyAsync(piece.to, buffer, piece.bytes, cudaMemcpyHostToDevice, d.stream);
+    return result == cudaSuccess ? cudaEventRecord(read, d.stream) : result;
+}
+
+void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
+{
+    static const int cpus = fb_system_resources().cpus;
+    int count = std::min({int(pieces.size()), cpus, Loader::MAX_THREADS});
+    std::atomic<size_t> next{0};
+    std::atomic<cudaError_t> failure{cudaSuccess};
+    std::vector<std::thread> threads;
+    auto work = [&](int thread) {
+        for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
+            uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;
+
+            if (cudaError_t result = copy_piece(d, pieces[i], buffer, loader.read[thread][side]))
+                failure = result;
+        }
+    };
+
+    if (!loader.pinned &&
+        !check(d, cudaMallocHost(&loader.pinned, 2 * Loader::MAX_THREADS * Loader::PIECE_BYTES),
+               "pinning host memory"))
+        return;
+    for (int thread = 1; thread < count; thread++)
+        threads.emplace_back(work, thread);
+    work(0);
+    for (std::thread &thread : threads)
+        thread.join();
+    check(d, failure, "loading weights");
+}
+
+} // namespace
+
+bool load(Device &d, fb_weight *weights, int count)
+{
+    std::vector<Piece> pieces;
+    size_t total = 0;
+
+    if (d.status != FB_OK)
+        return false;
+    if (!d.loader)
+        d.loader = new Loader();
+    Loader &loader = *d.loader;
+    for (int i = 0; i < count; i++)
+        total += padded(fb_weight_bytes(&weights[i])) + padded(fb_weight_scale_bytes(&weights[i]));
+    if (total > loader.raw_bytes) {
+        cudaFree(loader.raw);
+        loader.raw = nullptr;
+        loader.raw_bytes = total;
+        if (!check(d, cudaMalloc(&loader.raw, total), "allocating room to load weights"))
+            return false;
+    }
+
+    uint8_t *to = loader.raw;
+    auto place = [&](const void *from, size_t bytes) {
+        for (size_t at = 0; from && at < bytes; at += Loader::PIECE_BYTES)
+            pieces.push_back({to + at, static_cast<const uint8_t *>(from) + at,
+                              std::min(Loader::PIECE_BYTES, bytes - at)});
+        return std::exchange(to, to + padded(bytes));
+    };
+    for (fb_weight *w = weights; w < weights + count; w++) {
+        bool dummy = !w->data;
+
+        w->data = place(w->data, fb_weight_bytes(w));
+        w->scales = place(w->scales, fb_weight_scale_bytes(w));
+        if (dummy && w->rows)
+            launch(d, "dummy weights", make_dummy, {8 * d.sm_count, 256}, *w);
+    }
+    if (!pieces.empty())
+        copy_pieces(d, loader, pieces);
+    return d.status == FB_OK;
+}
+
+void close_loader(Device &d)
+{
+    if (!d.loader)
+        return;
+    cudaFree(d.loader->raw);
+    cudaFreeHost(d.loader->pinned);
+    for (auto &pair : d.loader->read)
+        for (cudaEvent_t event : pair)
+            if (event)
+                cudaEventDestroy(event);
+    delete std::exchange(d.loader, nullptr);
+}
+
+} // namespace fb
