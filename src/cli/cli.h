@@ -1,0 +1,71 @@
+/* What the commands share. A command is a function in a file of its own and a row in main.c. */
+#pragma once
+
+#include <argp.h>
+#include <signal.h>
+
+#include "finback.h"
+
+enum { CLI_FAILED = 1, CLI_BAD_INPUT = 2, CLI_INTERRUPTED = 130 };
+
+/* Each takes the arguments after the command's name, and returns the exit status. */
+int cli_generate(int argc, char **argv);
+int cli_chat(int argc, char **argv);
+int cli_batch(int argc, char **argv);
+int cli_serve(int argc, char **argv);
+int cli_tokenize(int argc, char **argv);
+int cli_pull(int argc, char **argv);
+int cli_plan(int argc, char **argv);
+
+/* ---- options.c ---- */
+
+/* Children for a command's argp. The input of each is a zeroed fb_options, whose log and progress
+ * they point at standard error. The engine's flags include the model's. Their keys, like those of
+ * any child, may repeat the command's own. */
+extern const struct argp cli_model_argp, cli_engine_argp;
+
+/* ---- values.c: each ends the program, naming the flag, if `text` is not such a value ---- */
+
+int64_t cli_integer(struct argp_state *state, const char *flag, const char *text, int64_t min,
+                    int64_t max);
+double cli_real(struct argp_state *state, const char *flag, const char *text, double min,
+                double max);
+uint64_t cli_size(struct argp_state *state, const char *flag, const char *text); /* Such as 20G. */
+
+/* The index of `text` in `choices`, which ends in NULL. */
+int cli_choice(struct argp_state *state, const char *flag, const char *text,
+               const char *const *choices);
+
+/* A reasoning effort, by name or number. */
+const char *cli_effort(struct argp_state *state, const char *text);
+
+/* The values of a flag that may be repeated, or given a list with commas. */
+typedef struct {
+    const char *items[64];
+    size_t count;
+} cli_list;
+
+void cli_list_add(struct argp_state *state, const char *flag, char *text, cli_list *list);
+
+/* ---- terminal.c ---- */
+
+/* Prints the message, unless the status is FB_OK, and returns the exit status that goes with it. */
+int cli_report(fb_status status, const fb_error *err);
+
+void cli_log(void *context, const char *line);
+bool cli_download_progress(void *context, uint64_t done_bytes, uint64_t total_bytes);
+
+/* On a terminal each call overwrites the last, until one is `final`. Elsewhere it logs a line
+ * every ten seconds. */
+void cli_progress(bool final, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+typedef struct {
+    char text[24];
+} cli_label;
+
+cli_label cli_bytes(uint64_t bytes);    /* Such as "1.5 GB". */
+cli_label cli_duration(double seconds); /* Such as "1:02:03". */
+
+/* After cli_catch_signals, SIGINT and SIGTERM set this to their number and end nothing. */
+extern volatile sig_atomic_t cli_signal;
+void cli_catch_signals(void);

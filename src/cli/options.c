@@ -1,0 +1,147 @@
+/* The flags that choose a model and set up the engine. */
+#include <stdlib.h>
+
+#include "cli/cli.h"
+
+enum {
+    REVISION = 256,
+    LOAD_FORMAT,
+    DEVICE,
+    THREADS,
+    MAX_MODEL_LEN,
+    MAX_NUM_SEQS,
+    MAX_NUM_BATCHED_TOKENS,
+    GPU_MEMORY_UTILIZATION,
+    KV_CACHE_MEMORY,
+    SPECULATIVE_TOKENS,
+    LOGPROBS_MODE,
+    PREFIX_CACHING,
+    NO_PREFIX_CACHING,
+    HOST_CACHE_SIZE,
+    KV_STORE,
+    KV_STORE_SIZE,
+};
+
+static const struct argp_option model_flags[] = {
+    {"model", 'm', "MODEL", 0, "A folder or a Hugging Face name (" FB_DEFAULT_MODEL ")", 0},
+    {"revision", REVISION, "REV", 0, "The hub's branch, tag or commit (main)", 0},
+    {0},
+};
+
+static error_t parse_model_flag(int key, char *text, struct argp_state *state)
+{
+    fb_options *options = state->input;
+
+    switch (key) {
+    case ARGP_KEY_INIT:
+        options->model = FB_DEFAULT_MODEL;
+        options->log = cli_log;
+        options->progress = cli_download_progress;
+        return 0;
+    case 'm':
+        if (!*text)
+            argp_error(state, "--model: the name is empty");
+        options->model = text;
+        return 0;
+    case REVISION:
+        options->revision = text;
+        return 0;
+    default:
+        return ARGP_ERR_UNKNOWN;
+    }
+}
+
+const struct argp cli_model_argp = {.options = model_flags, .parser = parse_model_flag};
+
+static const struct argp_option engine_flags[] = {
+    {"load-format", LOAD_FORMAT, "FORMAT", 0, "auto, or dummy for seeded weights", 0},
+    {"device", DEVICE, "DEVICE", 0, "auto, cpu or cuda", 0},
+    {"threads", THREADS, "N", 0, "The CPU's threads (all that the process may use)", 0},
+    {"max-model-len", MAX_MODEL_LEN, "N", 0, "The context in tokens (the model's)", 0},
+    {"max-num-seqs", MAX_NUM_SEQS, "N", 0, "Samples that run at once", 0},
+    {"max-num-batched-tokens", MAX_NUM_BATCHED_TOKENS, "N", 0, "Rows in a step", 0},
+    {"gpu-memory-utilization", GPU_MEMORY_UTILIZATION, "SHARE", 0,
+     "The share of the GPU's memory to take (0.95)", 0},
+    {"kv-cache-memory-bytes", KV_CACHE_MEMORY, "SIZE", 0,
+     "The device's KV cache, such as 4GB (what is left over)", 0},
+    {"num-speculative-tokens", SPECULATIVE_TOKENS, "N", 0,
+     "The most drafts a step; 0 turns speculation off", 0},
+    {"logprobs-mode", LOGPROBS_MODE, "MODE", 0, "raw_logprobs (default) or processed_logprobs", 0},
+    {"enable-prefix-caching", PREFIX_CACHING, NULL, OPTION_HIDDEN, NULL, 0},
+    {"no-enable-prefix-caching", NO_PREFIX_CACHING, NULL, 0, "Keep no prefix for later requests",
+     0},
+    {"host-cache-size", HOST_CACHE_SIZE, "SIZE", 0, "The prefix cache's tier in host memory", 0},
+    {"kv-store", KV_STORE, "DIR|URL", 0, "Keep the cache in a folder or at a redis:// address", 0},
+    {"kv-store-size", KV_STORE_SIZE, "SIZE", 0, "The cap on that folder", 0},
+    {0},
+};
+
+static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
+{
+    static const char *const formats[] = {"dummy", "auto", "safetensors", NULL};
+    static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
+    static const char *const modes[] = {"raw_logprobs", "processed_logprobs", "raw", "processed",
+                                        NULL};
+    fb_options *options = state->input;
+
+    switch (key) {
+    case ARGP_KEY_INIT:
+        state->child_inputs[0] = options;
+        break;
+    case LOAD_FORMAT:
+        options->dummy_weights = cli_choice(state, "--load-format", text, formats) == 0;
+        break;
+    case DEVICE:
+        options->device = (fb_device)cli_choice(state, "--device", text, devices);
+        break;
+    case THREADS:
+        options->threads = cli_integer(state, "--threads", text, 1, 1024);
+        break;
+    case MAX_MODEL_LEN:
+        options->max_model_len = cli_integer(state, "--max-model-len", text, 2, INT32_MAX);
+        break;
+    case MAX_NUM_SEQS:
+        options->max_num_seqs = cli_integer(state, "--max-num-seqs", text, 1, 1 << 16);
+        break;
+    case MAX_NUM_BATCHED_TOKENS:
+        options->max_num_batched_tokens =
+            cli_integer(state, "--max-num-batched-tokens", text, 1, 1 << 20);
+        break;
+    case GPU_MEMORY_UTILIZATION:
+        options->gpu_memory_utilization =
+            cli_real(state, "--gpu-memory-utilization", text, 0.01, 1);
+        break;
+    case KV_CACHE_MEMORY:
+        options->cache_bytes = cli_size(state, "--kv-cache-memory-bytes", text);
+        break;
+    case SPECULATIVE_TOKENS:
+        options->num_speculative_tokens =
+            cli_integer(state, "--num-speculative-tokens", text, 0, FB_MAX_DRAFTS);
+        options->no_speculation = options->num_speculative_tokens == 0;
+        break;
+    case LOGPROBS_MODE:
+        options->processed_logprobs = cli_choice(state, "--logprobs-mode", text, modes) % 2;
+        break;
+    case PREFIX_CACHING:
+    case NO_PREFIX_CACHING:
+        options->no_prefix_caching = key == NO_PREFIX_CACHING;
+        break;
+    case HOST_CACHE_SIZE:
+        options->host_cache_bytes = cli_size(state, "--host-cache-size", text);
+        break;
+    case KV_STORE:
+        options->kv_store = text;
+        break;
+    case KV_STORE_SIZE:
+        options->kv_store_bytes = cli_size(state, "--kv-store-size", text);
+        break;
+    default:
+        return ARGP_ERR_UNKNOWN;
+    }
+    return 0;
+}
+
+static const struct argp_child engine_children[] = {{.argp = &cli_model_argp}, {0}};
+
+const struct argp cli_engine_argp = {
+    .options = engine_flags, .parser = parse_engine_flag, .children = engine_children};
