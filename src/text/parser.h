@@ -3,6 +3,11 @@
 
 #include "text/tokenizer.h"
 
+/* The spellings of the tokens that mark an answer's parts. */
+#define FB_THINK "<think>"
+#define FB_END_THINK "</think>"
+#define FB_DSML "｜DSML｜"
+
 typedef struct {
     fb_answer_format format;
     const fb_text *stops; /* Matched in content only. Copied; none may be empty. */

@@ -1,12 +1,10 @@
 /* Byte-level BPE, read from a Hugging Face tokenizer.json. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include "base/buffer.h"
 #include "finback.h"
+#include "text/utf8.h"
+
+fb_status fb_tokens_add(fb_tokens *tokens, int32_t id, fb_error *err);
 
 typedef struct fb_tokenizer fb_tokenizer;
 
@@ -35,15 +33,6 @@ fb_text fb_token_bytes(const fb_tokenizer *tokenizer, int32_t id);
 
 /* The token with exactly these bytes, or -1. An added token wins over an ordinary one. */
 int32_t fb_token_find(const fb_tokenizer *tokenizer, fb_text bytes);
-
-/* Turns bytes that arrive in pieces into valid UTF-8. Starts zeroed. An unfinished character waits
- * here for its next piece; bytes that can never form one become U+FFFD, as in Python. */
-typedef struct {
-    uint8_t bytes[4], count;
-} fb_utf8_stream;
-
-void fb_utf8_stream_push(fb_utf8_stream *stream, fb_text bytes, fb_buffer *out);
-void fb_utf8_stream_finish(fb_utf8_stream *stream, fb_buffer *out);
 
 /* Appends the tokens' text as valid UTF-8. An unused id is an error. */
 fb_status fb_tokenizer_decode(const fb_tokenizer *tokenizer, const int32_t *ids, size_t count,

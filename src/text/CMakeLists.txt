@@ -1,0 +1,5 @@
+fb_component(text
+  SOURCES bpe.c parser.c python_json.c split.c stops.c table.c token_classes.c tokenizer.c
+          tokenizer_file.c unicode.c utf8.c
+  LINK fb_base
+  PACKAGES libutf8proc libxxhash)
