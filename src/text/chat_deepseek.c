@@ -1,4 +1,5 @@
 /* The prompt format of DeepSeek-V4.1, token for token as DeepSeek's own encoder writes it. */
+#include "base/error.h"
 #include "text/chat_private.h"
 #include "text/python_json.h"
 
@@ -46,6 +47,30 @@ static const char *const grounding[] = {
     "<｜/point｜>", "<｜polygon｜>", "<｜/polygon｜>", NULL,
 };
 
+/* Writes a schema's text again, in Python's style. `tool` is its index, or -1 for the answer's. */
+static void write_schema(fb_prompt_writer *writer, fb_text text, ptrdiff_t tool)
+{
+    fb_exact_json schema;
+
+    if (writer->status != FB_OK)
+        return;
+    writer->status = fb_exact_json_parse(text, &schema, writer->err);
+
+    fb_text type = fb_text_of_json(json_object_get(schema.value, "type"));
+    bool of_object =
+        json_is_object(schema.value) && (!type.length || fb_text_equal(type, fb_text_of("object")));
+
+    if (writer->status == FB_OK && tool >= 0 && !of_object)
+        writer->status = fb_fail(writer->err, FB_INVALID, "expected a JSON Schema of type object");
+    if (writer->status == FB_OK)
+        fb_python_json_value(&writer->stretch, schema.value, schema.numerals);
+    else if (tool >= 0)
+        fb_error_prefix(writer->err, "tools[%td].parameters", tool);
+    else
+        fb_error_prefix(writer->err, "the response's schema");
+    fb_exact_json_free(&schema);
+}
+
 /* One line for each tool, or for the one called `only` if that is not NULL. */
 static void write_tools(fb_prompt_writer *writer, const fb_tool *tools, size_t count,
                         const fb_text *only)
@@ -60,8 +85,8 @@ static void write_tools(fb_prompt_writer *writer, const fb_tool *tools, size_t c
         fb_buffer_puts(out, ", \"description\": ");
         fb_python_json_string(out, tools[i].description);
         fb_buffer_puts(out, ", \"parameters\": ");
-        if (tools[i].parameters)
-            fb_python_json_value(out, tools[i].parameters);
+        if (tools[i].parameters.length)
+            write_schema(writer, tools[i].parameters, (ptrdiff_t)i);
         else
             fb_buffer_puts(out, "{}");
         fb_buffer_puts(out, "}");
@@ -93,9 +118,9 @@ static void write_preamble(fb_prompt_writer *writer, const fb_conversation *conv
                     conversation->tool_choice == FB_TOOLS_NAMED ? &conversation->tool_name : NULL);
         fb_write_markup(writer, tools_tail);
     }
-    if (conversation->response_schema) {
+    if (conversation->response_schema.length) {
         fb_write_markup(writer, schema_head);
-        fb_python_json_value(&writer->stretch, conversation->response_schema);
+        write_schema(writer, conversation->response_schema, -1);
     }
     if (system)
         write_deferred_tools(writer, system);
@@ -111,10 +136,12 @@ static void open_parameter(fb_prompt_writer *writer, const char *name, bool stri
 static void write_call(fb_prompt_writer *writer, const fb_tool_call *call)
 {
     static const char close_parameter[] = "</｜DSML｜ parameter>\n";
-    fb_exact_json arguments = fb_exact_json_parse(call->arguments);
+    fb_exact_json arguments;
     const char *name;
     json_t *value;
 
+    /* A call that was cut off comes back as text that is no object, and is shown as it is. */
+    (void)fb_exact_json_parse(call->arguments, &arguments, NULL);
     fb_write_markup(writer, "<｜DSML｜ invoke name=\"");
     fb_write_text(writer, call->name);
     fb_write_markup(writer, "\">\n");
@@ -123,7 +150,7 @@ static void write_call(fb_prompt_writer *writer, const fb_tool_call *call)
         if (json_is_string(value))
             fb_write_text(writer, fb_text_of_json(value));
         else
-            fb_python_json_exact(&writer->stretch, value,
+            fb_python_json_value(&writer->stretch, value,
                                  json_object_get(arguments.numerals, name));
         fb_write_markup(writer, close_parameter);
     }
@@ -135,8 +162,7 @@ static void write_call(fb_prompt_writer *writer, const fb_tool_call *call)
         fb_write_markup(writer, "\n");
     }
     fb_write_markup(writer, "</｜DSML｜ invoke>\n");
-    json_decref(arguments.value);
-    json_decref(arguments.numerals);
+    fb_exact_json_free(&arguments);
 }
 
 static void write_assistant(fb_prompt_writer *writer, const fb_message *message, bool reasoning)
@@ -227,7 +253,7 @@ static fb_answer_format render(fb_prompt_writer *writer, const fb_conversation *
     if (at < count && messages[at].role == FB_ROLE_SYSTEM)
         system = &messages[at++];
     fb_write_markup(writer, BOS);
-    if (system || thinking || tools || conversation->response_schema)
+    if (system || thinking || tools || conversation->response_schema.length)
         write_preamble(writer, conversation, system, thinking, tools);
     for (; at < count; at++) {
         const fb_message *message = &messages[order[at]];

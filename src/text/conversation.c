@@ -86,17 +86,11 @@ static fb_status check_tools(const fb_tool *tools, size_t count, fb_string_table
 {
     fb_string_table_free(names);
     for (size_t i = 0; i < count; i++) {
-        const json_t *type = json_object_get(tools[i].parameters, "type");
-
         if (!is_tool_name(tools[i].name))
             return fb_fail(err, FB_INVALID,
                            "tools[%zu] is named \"%.*s\"; expected 1 to %d letters, digits or _-.:",
                            i, QUOTED(tools[i].name), TOOL_NAME_LIMIT);
         FB_TRY(add_unique(names, tools[i].name, "tools", i, err));
-        if ((tools[i].parameters && !json_is_object(tools[i].parameters)) ||
-            (json_is_string(type) && strcmp(json_string_value(type), "object") != 0))
-            return fb_fail(err, FB_INVALID,
-                           "tools[%zu]: the parameters must be a JSON Schema of type object", i);
     }
     return FB_OK;
 }

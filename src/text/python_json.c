@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
+
 void fb_python_json_escape(fb_buffer *out, fb_text text)
 {
     static const char named[] = "\"\\\b\f\n\r\t", names[] = "\"\\bfnrt";
@@ -98,7 +100,7 @@ static bool is_kept_integer(const char *numeral)
     return errno == 0 && *end == '\0';
 }
 
-void fb_python_json_exact(fb_buffer *out, const json_t *value, const json_t *numerals)
+void fb_python_json_value(fb_buffer *out, const json_t *value, const json_t *numerals)
 {
     const char *separator = "", *key;
     json_t *member;
@@ -110,7 +112,7 @@ void fb_python_json_exact(fb_buffer *out, const json_t *value, const json_t *num
             fb_buffer_puts(out, separator);
             fb_python_json_string(out, fb_text_of(key));
             fb_buffer_puts(out, ": ");
-            fb_python_json_exact(out, member, json_object_get(numerals, key));
+            fb_python_json_value(out, member, json_object_get(numerals, key));
             separator = ", ";
         }
         fb_buffer_puts(out, "}");
@@ -119,7 +121,7 @@ void fb_python_json_exact(fb_buffer *out, const json_t *value, const json_t *num
         fb_buffer_puts(out, "[");
         for (size_t i = 0; i < json_array_size(value); i++) {
             fb_buffer_puts(out, i ? ", " : "");
-            fb_python_json_exact(out, json_array_get(value, i), json_array_get(numerals, i));
+            fb_python_json_value(out, json_array_get(value, i), json_array_get(numerals, i));
         }
         fb_buffer_puts(out, "]");
         break;
@@ -138,11 +140,6 @@ void fb_python_json_exact(fb_buffer *out, const json_t *value, const json_t *num
     default:
         fb_buffer_puts(out, json_is_null(value) ? "null" : json_is_true(value) ? "true" : "false");
     }
-}
-
-void fb_python_json_value(fb_buffer *out, const json_t *value)
-{
-    fb_python_json_exact(out, value, NULL);
 }
 
 /* Parses valid JSON with quotes put around each number. */
@@ -169,15 +166,21 @@ static json_t *parse_numerals(fb_text text)
     return numerals;
 }
 
-fb_exact_json fb_exact_json_parse(fb_text text)
+fb_status fb_exact_json_parse(fb_text text, fb_exact_json *out, fb_error *err)
 {
+    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
     json_error_t error;
-    fb_exact_json parsed = {json_loadb(text.data, text.length, JSON_ALLOW_NUL, &error), NULL};
 
-    if (!parsed.value && json_error_code(&error) == json_error_numeric_overflow) {
-        parsed.value =
-            json_loadb(text.data, text.length, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
-        parsed.numerals = parsed.value ? parse_numerals(text) : NULL;
+    *out = (fb_exact_json){json_loadb(text.data, text.length, flags, &error), NULL};
+    if (!out->value && json_error_code(&error) == json_error_numeric_overflow) {
+        out->value = json_loadb(text.data, text.length, flags | JSON_DECODE_INT_AS_REAL, &error);
+        out->numerals = out->value ? parse_numerals(text) : NULL;
     }
-    return parsed;
+    return out->value ? FB_OK : fb_fail(err, FB_INVALID, "line %d: %s", error.line, error.text);
+}
+
+void fb_exact_json_free(fb_exact_json *json)
+{
+    json_decref(json->value);
+    json_decref(json->numerals);
 }

@@ -8,7 +8,6 @@
 
 void fb_python_json_escape(fb_buffer *out, fb_text text); /* A string, without its quotes. */
 void fb_python_json_string(fb_buffer *out, fb_text text);
-void fb_python_json_value(fb_buffer *out, const json_t *value);
 
 /* A parsed value. Jansson holds no integer past int64, so a text with one is read twice: `value`
  * has every number as a real, and `numerals` is its twin with each number's spelling as a string.
@@ -17,6 +16,9 @@ typedef struct {
     json_t *value, *numerals;
 } fb_exact_json;
 
-/* `value` is NULL unless the text is a JSON object or array. The caller releases both fields. */
-fb_exact_json fb_exact_json_parse(fb_text text);
-void fb_python_json_exact(fb_buffer *out, const json_t *value, const json_t *numerals);
+/* Free *out even on failure. */
+fb_status fb_exact_json_parse(fb_text text, fb_exact_json *out, fb_error *err);
+void fb_exact_json_free(fb_exact_json *json);
+
+/* Writes a parsed value or a part of one, given the same part of `numerals`. */
+void fb_python_json_value(fb_buffer *out, const json_t *value, const json_t *numerals);

@@ -128,7 +128,22 @@ typedef struct {
     fb_tool tools[MOST_ITEMS];
     fb_tool_call calls[MOST_ITEMS];
     size_t tool_count, call_count;
+    json_t *texts;
 } storage;
+
+/* A schema's text. A string is taken to be that already. */
+static fb_text schema_text(const json_t *schema, storage *store)
+{
+    if (!schema || json_is_string(schema))
+        return fb_text_of_json(schema);
+
+    char *dumped = json_dumps(schema, JSON_ENCODE_ANY);
+    json_t *text = json_string(dumped);
+
+    json_array_append_new(store->texts, text);
+    free(dumped);
+    return fb_text_of_json(text);
+}
 
 static const fb_tool *read_tools(const json_t *owner, storage *store, size_t *count)
 {
@@ -141,7 +156,7 @@ static const fb_tool *read_tools(const json_t *owner, storage *store, size_t *co
         assert(store->tool_count < MOST_ITEMS);
         store->tools[store->tool_count++] =
             (fb_tool){text_at(function, "name"), text_at(function, "description"),
-                      json_object_get(function, "parameters")};
+                      schema_text(json_object_get(function, "parameters"), store), false};
     }
     return first;
 }
@@ -185,7 +200,7 @@ static fb_status read_conversation(const json_t *request, storage *store, fb_con
         .messages = store->messages,
         .tool_choice = named ? FB_TOOLS_NAMED : choice_at(request, "tool_choice", choices),
         .tool_name = text_at(named, "name"),
-        .response_schema = schema ? schema : format,
+        .response_schema = schema_text(schema ? schema : format, store),
     };
     out->tools = read_tools(request, store, &out->tool_count);
     json_array_foreach (json_object_get(request, "messages"), out->message_count, item) {
@@ -199,16 +214,18 @@ static fb_status read_conversation(const json_t *request, storage *store, fb_con
 static fb_status render_request(const json_t *request, fb_tokens *prompt, fb_answer_format *answer,
                                 int32_t *end_token, fb_error *err)
 {
-    storage store = {0};
+    storage store = {.texts = json_array()};
     fb_conversation conversation;
-    fb_chat *chat;
+    fb_chat *chat = NULL;
+    fb_status status = read_conversation(request, &store, &conversation, err);
 
-    FB_TRY(read_conversation(request, &store, &conversation, err));
-    FB_TRY(fb_chat_open(folder.text, tokenizer, &chat, err));
-
-    fb_status status = fb_chat_render(chat, &conversation, prompt, answer, err);
-
-    *end_token = fb_chat_end_token(chat);
+    if (status == FB_OK)
+        status = fb_chat_open(folder.text, tokenizer, &chat, err);
+    if (status == FB_OK) {
+        status = fb_chat_render(chat, &conversation, prompt, answer, err);
+        *end_token = fb_chat_end_token(chat);
+    }
+    json_decref(store.texts);
     fb_chat_close(chat);
     return status;
 }
