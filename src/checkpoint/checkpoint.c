@@ -18,14 +18,14 @@ struct fb_checkpoint {
     fb_path path;
     fb_safetensors **files;
     size_t file_count, file_capacity;
-    const fb_tensor **tensors; /* Borrowed from the files. */
+    const fb_stored_tensor **tensors; /* Borrowed from the files. */
     size_t tensor_count, tensor_capacity;
 };
 
 static int by_name(const void *left, const void *right)
 {
-    return strcmp((*(const fb_tensor *const *)left)->name,
-                  (*(const fb_tensor *const *)right)->name);
+    return strcmp((*(const fb_stored_tensor *const *)left)->name,
+                  (*(const fb_stored_tensor *const *)right)->name);
 }
 
 static void sort_tensors(fb_checkpoint *checkpoint)
@@ -145,16 +145,16 @@ size_t fb_checkpoint_count(const fb_checkpoint *checkpoint)
     return checkpoint->tensor_count;
 }
 
-const fb_tensor *fb_checkpoint_tensor(const fb_checkpoint *checkpoint, size_t index)
+const fb_stored_tensor *fb_checkpoint_tensor(const fb_checkpoint *checkpoint, size_t index)
 {
     assert(index < checkpoint->tensor_count);
     return checkpoint->tensors[index];
 }
 
-const fb_tensor *fb_checkpoint_find(const fb_checkpoint *checkpoint, const char *name)
+const fb_stored_tensor *fb_checkpoint_find(const fb_checkpoint *checkpoint, const char *name)
 {
-    const fb_tensor wanted = {.name = name}, *key = &wanted;
-    const fb_tensor **found =
+    const fb_stored_tensor wanted = {.name = name}, *key = &wanted;
+    const fb_stored_tensor **found =
         bsearch(&key, checkpoint->tensors, checkpoint->tensor_count, sizeof key, by_name);
 
     return found ? *found : NULL;
@@ -179,10 +179,10 @@ static type_text describe(fb_dtype dtype, int rank, const int64_t *shape)
 }
 
 fb_status fb_checkpoint_require(const fb_checkpoint *checkpoint, const char *name, fb_dtype dtype,
-                                int rank, const int64_t *shape, const fb_tensor **out,
+                                int rank, const int64_t *shape, const fb_stored_tensor **out,
                                 fb_error *err)
 {
-    const fb_tensor *tensor = fb_checkpoint_find(checkpoint, name);
+    const fb_stored_tensor *tensor = fb_checkpoint_find(checkpoint, name);
     bool matches;
 
     assert(rank <= FB_TENSOR_MAX_RANK);

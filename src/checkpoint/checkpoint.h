@@ -25,14 +25,14 @@ void fb_checkpoint_close(fb_checkpoint *checkpoint); /* Accepts NULL. */
 
 /* The tensors, sorted by name. */
 size_t fb_checkpoint_count(const fb_checkpoint *checkpoint);
-const fb_tensor *fb_checkpoint_tensor(const fb_checkpoint *checkpoint, size_t index);
+const fb_stored_tensor *fb_checkpoint_tensor(const fb_checkpoint *checkpoint, size_t index);
 
 /* NULL if there is none. */
-const fb_tensor *fb_checkpoint_find(const fb_checkpoint *checkpoint, const char *name);
+const fb_stored_tensor *fb_checkpoint_find(const fb_checkpoint *checkpoint, const char *name);
 
 /* Fails unless the tensor exists with this dtype and shape. A negative size matches any. */
 fb_status fb_checkpoint_require(const fb_checkpoint *checkpoint, const char *name, fb_dtype dtype,
-                                int rank, const int64_t *shape, const fb_tensor **out,
+                                int rank, const int64_t *shape, const fb_stored_tensor **out,
                                 fb_error *err);
 
 /* Stands for both `rank` and `shape`: FB_SHAPE(rows, columns). */

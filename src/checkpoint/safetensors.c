@@ -66,7 +66,7 @@ static bool is_size(const json_t *value)
     return json_is_integer(value) && json_integer_value(value) >= 0;
 }
 
-static fb_status read_dtype(const char *name, fb_tensor *tensor, fb_error *err)
+static fb_status read_dtype(const char *name, fb_stored_tensor *tensor, fb_error *err)
 {
     for (tensor->dtype = 0; name && tensor->dtype < FB_DTYPE_COUNT; tensor->dtype++)
         if (strcmp(name, fb_dtype_name(tensor->dtype)) == 0)
@@ -74,7 +74,7 @@ static fb_status read_dtype(const char *name, fb_tensor *tensor, fb_error *err)
     return fb_fail(err, FB_INVALID, "unsupported dtype \"%s\"", name ? name : "");
 }
 
-static fb_status read_shape(const json_t *shape, fb_tensor *tensor, fb_error *err)
+static fb_status read_shape(const json_t *shape, fb_stored_tensor *tensor, fb_error *err)
 {
     if (!json_is_array(shape) || json_array_size(shape) > FB_TENSOR_MAX_RANK)
         return fb_fail(err, FB_INVALID, "shape must list at most %d sizes", FB_TENSOR_MAX_RANK);
@@ -90,7 +90,7 @@ static fb_status read_shape(const json_t *shape, fb_tensor *tensor, fb_error *er
     return FB_OK;
 }
 
-static fb_status read_entry(const json_t *entry, uint64_t data_start, fb_tensor *tensor,
+static fb_status read_entry(const json_t *entry, uint64_t data_start, fb_stored_tensor *tensor,
                             fb_error *err)
 {
     const json_t *offsets = json_object_get(entry, "data_offsets");
@@ -120,9 +120,9 @@ static fb_status read_tensors(fb_safetensors *file, json_t *header, uint64_t dat
     if (!file->tensors)
         return fb_fail(err, FB_NO_MEMORY, "no memory for its tensors");
     json_object_foreach (header, name, entry) {
-        fb_tensor *tensor = &file->tensors[file->tensor_count++];
+        fb_stored_tensor *tensor = &file->tensors[file->tensor_count++];
 
-        *tensor = (fb_tensor){.name = strdup(name), .path = file->path, .fd = file->fd};
+        *tensor = (fb_stored_tensor){.name = strdup(name), .path = file->path, .fd = file->fd};
         if (!tensor->name)
             return fb_fail(err, FB_NO_MEMORY, "no memory for its tensors");
         if (read_entry(entry, data_start, tensor, err) != FB_OK) {
@@ -135,7 +135,7 @@ static fb_status read_tensors(fb_safetensors *file, json_t *header, uint64_t dat
 
 static int by_position(const void *left, const void *right)
 {
-    const fb_tensor *a = left, *b = right;
+    const fb_stored_tensor *a = left, *b = right;
 
     if (a->offset_bytes != b->offset_bytes)
         return a->offset_bytes < b->offset_bytes ? -1 : 1;
@@ -149,7 +149,7 @@ static fb_status check_layout(fb_safetensors *file, uint64_t data_start, fb_erro
 
     qsort(file->tensors, file->tensor_count, sizeof *file->tensors, by_position);
     for (size_t i = 0; i < file->tensor_count; i++) {
-        const fb_tensor *tensor = &file->tensors[i];
+        const fb_stored_tensor *tensor = &file->tensors[i];
 
         if (tensor->offset_bytes != end)
             return fb_fail(err, FB_INVALID, "tensor %s %s the bytes before it", tensor->name,
@@ -163,7 +163,7 @@ static fb_status check_layout(fb_safetensors *file, uint64_t data_start, fb_erro
 }
 
 /* Early writers did not pad the header. Their tensors are copied, so that readers may cast. */
-static bool is_misaligned(const fb_tensor *tensor)
+static bool is_misaligned(const fb_stored_tensor *tensor)
 {
     return tensor->offset_bytes % fb_dtype_size(tensor->dtype) != 0;
 }
@@ -171,7 +171,7 @@ static bool is_misaligned(const fb_tensor *tensor)
 static fb_status point_at_data(fb_safetensors *file, fb_error *err)
 {
     for (size_t i = 0; i < file->tensor_count; i++) {
-        fb_tensor *tensor = &file->tensors[i];
+        fb_stored_tensor *tensor = &file->tensors[i];
         const char *stored = file->mapping + tensor->offset_bytes;
         void *copy;
 
@@ -224,7 +224,7 @@ void fb_safetensors_close(fb_safetensors *file)
     if (!file)
         return;
     for (size_t i = 0; i < file->tensor_count; i++) {
-        const fb_tensor *tensor = &file->tensors[i];
+        const fb_stored_tensor *tensor = &file->tensors[i];
 
         if (tensor->data && is_misaligned(tensor))
             free((void *)tensor->data);

@@ -9,7 +9,7 @@ typedef struct {
     int fd;
     char *mapping;
     size_t size_bytes;
-    fb_tensor *tensors; /* In the file's order. */
+    fb_stored_tensor *tensors; /* In the file's order. */
     size_t tensor_count;
 } fb_safetensors;
 

@@ -41,4 +41,4 @@ typedef struct {
     const char *path;
     int fd;
     uint64_t offset_bytes;
-} fb_tensor;
+} fb_stored_tensor;

@@ -43,7 +43,7 @@ static void finds_the_tiny_models_tensors(void **state)
     (void)state;
     assert_ok(fb_checkpoint_open("tests/data/tiny", &checkpoint, &err));
     for (size_t i = 0; i < fb_checkpoint_count(checkpoint); i++) {
-        const fb_tensor *tensor = fb_checkpoint_tensor(checkpoint, i);
+        const fb_stored_tensor *tensor = fb_checkpoint_tensor(checkpoint, i);
         size_t length = FB_MIN(tensor->size_bytes, 64);
         char start[64];
 
@@ -59,7 +59,7 @@ static void finds_the_tiny_models_tensors(void **state)
 
 static void checks_dtype_and_shape(void **state)
 {
-    const fb_tensor *tensor;
+    const fb_stored_tensor *tensor;
     fb_checkpoint *file;
 
     write_shard(*state, FB_SINGLE_SHARD_NAME, "{" ENTRY("w", "BF16", "2,3", "0,12") "}", 12, 0);
