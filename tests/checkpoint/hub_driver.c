@@ -1,6 +1,6 @@
 /* Runs the hub's stages for tests/python/test_hub.py, and prints what they give as JSON.
  *
- *   hub_driver open|pull|refresh|cancel MODEL [REVISION]
+ *   hub_driver open|load|pull|refresh|cancel MODEL [REVISION]
  */
 #include <stdio.h>
 #include <string.h>
@@ -39,6 +39,8 @@ static fb_status drive(const char *action, fb_hub_model *model, json_t *result, 
     FB_TRY(fb_checkpoint_open(folder, &checkpoint, err));
     json_object_set_new(result, "tensors", json_integer(fb_checkpoint_count(checkpoint)));
     fb_checkpoint_close(checkpoint);
+    if (strcmp(action, "load") == 0)
+        return FB_OK;
     FB_TRY(fb_checkpoint_identity(folder, &identity, err));
     json_object_set_new(result, "identity", json_string(fb_digest_to_hex(&identity).text));
     return FB_OK;
