@@ -23,15 +23,12 @@ static const struct {
     const char *name;
     bool needed_offline;
 } SMALL_FILES[] = {
-    {"config.json", true},
+    {"config.json", true}, /* First: every model must have it. */
     {FB_INDEX_NAME, true},
     {"tokenizer.json", false},
     {"tokenizer_config.json", false},
     {"generation_config.json", false},
-    {"special_tokens_map.json", false},
     {"chat_template.jinja", false},
-    {"chat_template.json", false},
-    {"preprocessor_config.json", false},
 };
 
 struct fb_hub_model {

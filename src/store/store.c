@@ -19,8 +19,9 @@
 
 #define FORMAT_VERSION 1
 #define READERS 4
-#define SLICE_ITEMS 16 /* Items in one call to the medium: a server gets them in one round trip.   \
-                        */
+#define SLICE_ITEMS                                                                                \
+    16 /* Items in one call to the medium: a server gets them in one round trip.                   \
+        */
 #define SLICE_BYTES (4 << 20)
 #define RECONNECT_PERIOD_NS 250000000
 
@@ -78,7 +79,7 @@ static size_t put_size(size_t value_bytes)
     return sizeof(put) + sizeof(fb_entry) + value_bytes;
 }
 
-/* The next three are called with the lock held. */
+/* The threads hold the lock, except around I/O and the call to `wake`. */
 
 static void note_outcome(fb_store *store, fb_status status, const fb_error *error)
 {
@@ -162,7 +163,7 @@ static void serve_read(const worker *self, fb_store_read *read)
             ++*(items[i].found ? &store->stats.hits : &store->stats.misses);
             store->stats.read_bytes += items[i].found ? items[i].size_bytes : 0;
         }
-    if ((read->unfinished -= count) == 0)
+    if (atomic_fetch_sub(&read->unfinished, count) == count)
         announce(store);
 }
 
