@@ -14,10 +14,14 @@
 /* Stands for the DSML token among the tags of a calls block. No UTF-8 text has this byte. */
 #define DSML "\xFF"
 
+/* More than the quote, because a parameter's name is written with nothing escaped. */
+#define END_OF_NAME "\" string="
+
 typedef enum {
     BETWEEN_CALLS,
     CALL_NAME,
     BETWEEN_PARAMETERS,
+    BEFORE_NAME,
     PARAMETER_NAME,
     PARAMETER_TYPE,
     STRING_VALUE,
@@ -154,6 +158,11 @@ static void read_prose(fb_parser *parser, fb_text text)
     release(parser, FB_MAX(parser->run_up, fb_stops_pending(&parser->stops)));
 }
 
+static bool in_value(const fb_parser *parser)
+{
+    return parser->place == STRING_VALUE || parser->place == JSON_VALUE;
+}
+
 /* If the held text ends in the tag, emits or drops what came before it and moves on. */
 static bool take_tag(fb_parser *parser, const char *tag, call_place next)
 {
@@ -163,7 +172,7 @@ static bool take_tag(fb_parser *parser, const char *tag, call_place next)
         return false;
     if (place == CALL_NAME)
         parser->calls++;
-    if (place != BETWEEN_CALLS && place != BETWEEN_PARAMETERS && place != PARAMETER_TYPE)
+    if (place == CALL_NAME || place == PARAMETER_NAME || in_value(parser))
         release(parser, strlen(tag));
     fb_buffer_truncate(&parser->held, 0);
     parser->place = next;
@@ -185,15 +194,19 @@ static void match_tags(fb_parser *parser)
         take_tag(parser, "\"", BETWEEN_PARAMETERS);
         break;
     case BETWEEN_PARAMETERS:
-        if (take_tag(parser, "parameter name=\"", PARAMETER_NAME)) {
-            emit_arguments(parser, parser->has_parameter ? ", \"" : "{\"");
+        if (take_tag(parser, "parameter name=", BEFORE_NAME)) {
+            emit_arguments(parser, parser->has_parameter ? ", " : "{");
             parser->has_parameter = true;
         } else if (take_tag(parser, "</" DSML, BETWEEN_CALLS)) {
             emit_arguments(parser, parser->has_parameter ? "}" : "{}");
         }
         break;
+    case BEFORE_NAME:
+        if (take_tag(parser, "\"", PARAMETER_NAME))
+            emit_arguments(parser, "\"");
+        break;
     case PARAMETER_NAME:
-        if (take_tag(parser, "\" string=", PARAMETER_TYPE))
+        if (take_tag(parser, END_OF_NAME, PARAMETER_TYPE))
             emit_arguments(parser, "\": ");
         break;
     case PARAMETER_TYPE:
@@ -210,11 +223,6 @@ static void match_tags(fb_parser *parser)
         take_tag(parser, "</" DSML, BETWEEN_PARAMETERS);
         break;
     }
-}
-
-static bool in_value(const fb_parser *parser)
-{
-    return parser->place == STRING_VALUE || parser->place == JSON_VALUE;
 }
 
 static void read_calls(fb_parser *parser, fb_text text)
@@ -316,11 +324,25 @@ fb_status fb_parser_push(fb_parser *parser, int32_t token, fb_deltas *out, fb_er
     return hand_out(parser, out, err);
 }
 
+/* Emits a parameter's name that was cut off, without any start of the tag that ends it. */
+static void release_cut_name(fb_parser *parser)
+{
+    char tag[] = END_OF_NAME;
+    size_t length = strlen(tag);
+
+    while (!held_ends_with(parser, tag))
+        tag[--length] = '\0';
+    release_before(parser, length);
+    emit_arguments(parser, length > 1 ? "\": " : tag);
+}
+
 fb_status fb_parser_finish(fb_parser *parser, fb_deltas *out, fb_error *err)
 {
     end_character(parser);
-    if (parser->phase != FB_PHASE_CALLS || in_value(parser) || parser->place == PARAMETER_NAME)
+    if (parser->phase != FB_PHASE_CALLS || in_value(parser))
         release(parser, 0);
+    else if (parser->place == PARAMETER_NAME)
+        release_cut_name(parser);
     return hand_out(parser, out, err);
 }
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from real_vocabulary import write_real_vocabulary
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -42,3 +43,18 @@ def shared() -> Path:
     if not folder.is_dir():
         pytest.skip(f"{folder} is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_vocabulary(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A folder with V4.1's tokenizer.json."""
+    return write_real_vocabulary(tmp_path_factory.mktemp("real_vocabulary"))
+
+
+@pytest.fixture(scope="session")
+def smollm2_text() -> Path:
+    """A folder with SmolLM2's tokenizer and chat template, from the hub."""
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "config.json"]))
