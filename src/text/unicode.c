@@ -140,11 +140,20 @@ static bool normalize(fb_text text, fb_normal_form form, code_list *list, fb_buf
     }
     if (!order_marks(list))
         return false;
-    if (form == FB_NFC)
-        list->count = (size_t)utf8proc_normalize_utf32(list->codes, (utf8proc_ssize_t)list->count,
-                                                       UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-    for (size_t i = 0; i < list->count; i++)
-        fb_utf8_add(out, list->codes[i]);
+    for (size_t start = 0, end; start < list->count; start = end) {
+        int32_t *codes = list->codes + start;
+
+        /* utf8proc 2.8 swallows U+11A7 after a Hangul syllable, so it must not see both at once. */
+        for (end = start + 1; end < list->count && list->codes[end] != 0x11A7;)
+            end++;
+
+        utf8proc_ssize_t count = (utf8proc_ssize_t)(end - start);
+
+        if (form == FB_NFC)
+            count = utf8proc_normalize_utf32(codes, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+        for (utf8proc_ssize_t i = 0; i < count; i++)
+            fb_utf8_add(out, codes[i]);
+    }
     return true;
 }
 

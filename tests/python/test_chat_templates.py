@@ -19,7 +19,8 @@ KNOWN = """smollm2 qwen2 qwen2_base qwen2_5 qwen2_5_v2 qwen2_5_base qwen3 qwen3_
 
 
 def template(name: str) -> str:
-    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text("utf-8")
+    file = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return Path(str(file)).read_text("utf-8")
 
 
 def write_model(name: str, tiny: Path, folder: Path) -> Path:
@@ -79,7 +80,7 @@ def test_smollm2(build: Path, smollm2_text: Path) -> None:
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_known_template(build: Path, tiny: Path, tmp_path: Path, name: str) -> None:
     write_model(name, tiny, tmp_path)
-    oracle = PreTrainedTokenizerFast(
+    oracle = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_file=str(tmp_path / "tokenizer.json"), chat_template=template(name), bos_token=BOS
     )
     compare(build, tmp_path, oracle)

@@ -33,7 +33,9 @@ class Script:
     def __init__(self, probe: Probe, folder: Path) -> None:
         self.probe = probe
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.byte_ids = {b: self.tokenizer.token_to_id(c) for b, c in bytes_to_unicode().items()}
+        letters = bytes_to_unicode()  # type: ignore[no-untyped-call]
+        self.vocabulary: dict[str, int] = self.tokenizer.get_vocab()
+        self.byte_ids = {byte: self.vocabulary[letter] for byte, letter in letters.items()}
         self.added = set(self.tokenizer.get_added_tokens_decoder())
 
     def spelled(self, text: str) -> list[int]:
@@ -56,7 +58,7 @@ class Script:
                 yield halves
 
     def bytes_of(self, id: int) -> list[int]:
-        return [self.tokenizer.token_to_id(letter) for letter in self.tokenizer.id_to_token(id)]
+        return [self.vocabulary[letter] for letter in self.tokenizer.id_to_token(id) or ""]
 
     def parse(self, ids: list[int], **body: Any) -> Answer:
         reply = self.probe.call("parse", ids=ids, **body)
@@ -185,7 +187,7 @@ def recipe_answer(tokenizer: Any, ids: list[int], cut_off: bool, body: Json) -> 
     stream = recipe.StreamProcessor(generator, converted.parsing_options, tokenizer)
     reasons = recipe.InferenceFinishReason
     end = recipe.InferenceChunk.finish(reasons.Length if cut_off else reasons.Stop)
-    response = recipe.ChatCompletionResponse("id", MODEL, 0, 0, 0)
+    response: Any = recipe.ChatCompletionResponse("id", MODEL, 0, 0, 0)
     for chunk in [*(recipe.InferenceChunk.tokens([id]) for id in ids), end]:
         for event in [] if stream.finished else stream.push(chunk):
             response.accumulate(event)

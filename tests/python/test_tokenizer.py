@@ -103,7 +103,7 @@ def reference_classes(tokenizer: Tokenizer) -> list[int]:
             normalizers.Replace("\ue000", " "),
         ]
     )
-    seen: dict[str, int] = {}
+    seen: dict[str | None, int] = {}
     classes = []
     for token in range(tokenizer.get_vocab_size()):
         text = tokenizer.decode([token], skip_special_tokens=False)

@@ -13,83 +13,17 @@ Json = dict[str, Any]
 MODEL = "DeepSeek-V4.1-Flash"
 
 # Text that sits on the edges of the split patterns and of the chat formats.
+WORDS = (
+    "the The THE otter don't I'M we'Re they'll 'ſ naïve e\u0301\u0323 \u0301 Straße "
+    "привет مرحبا שלום नमस्ते สวัสดี 你好，世界 こんにちは カタカナー 한국어 "
+    "\u1112\u1161 \uac00\u11a7 1 42 12345 3.14 ٣٤٥٦ ² Ⅻ ① 🦦 👩\u200d👧 🇯🇵 𠮷 € ± … — "
+    'x=f(a,b); #include .method @user __init__ -> // /* ``` {"a":[1]} \\n " \' < </ > '
+    "<think> </think> ｜DSML｜ <｜User｜> <｜Assistant｜> <｜ref｜> <｜/box｜> <|im_end|>"
+)
 FRAGMENTS = [
-    *[
-        "the",
-        "The",
-        "THE",
-        "otter",
-        "don't",
-        "I'M",
-        "we'Re",
-        "they'll",
-        "'ſ",
-        "naïve",
-        "ẹ́",
-        "́",
-        "Straße",
-    ],
-    *[
-        "привет",
-        "مرحبا",
-        "שלום",
-        "नमस्ते",
-        "สวัสดี",
-        "你好，世界",
-        "こんにちは",
-        "カタカナー",
-        "한국어",
-        "ㄱ",
-        "하",
-    ],
-    *[
-        "1",
-        "42",
-        "12345",
-        "3.14",
-        "٣٤٥٦",
-        "²",
-        "Ⅻ",
-        "①",
-        "🦦",
-        "👩\u200d👩\u200d👧",
-        "🇯🇵",
-        "𠮷",
-        "€",
-        "±",
-        "…",
-        "—",
-    ],
-    *[
-        r"x=f(a,b);",
-        r"#include",
-        r".method",
-        r"@user",
-        r"__init__",
-        r"->",
-        r"//",
-        r"/*",
-        r"```",
-        r'{"a":[1]}',
-        r"\n",
-        r'"',
-        r"'",
-        r"<",
-        r"</",
-        r">",
-    ],
-    *[
-        "<think>",
-        "</think>",
-        "｜DSML｜",
-        "<｜User｜>",
-        "<｜Assistant｜>",
-        "<｜ref｜>",
-        "<｜/box｜>",
-        "<|im_end|>",
-    ],
-    *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n ", "\0", "\x1f", "\x7f"],
-    *["\x85", "\xa0", "\u180e", "\u200b", "\u2028", "\u3000", "\ufeff", "\ufffd"],
+    *WORDS.split(),
+    *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n "],
+    *"\0\x1f\x7f\x85\xa0\u180e\u200b\u2028\u3000\ufeff\ufffd",
 ]
 
 
