@@ -38,6 +38,21 @@ typedef struct {
 fb_status fb_model_measure(const char *dir, const fb_model_limits *limits, bool on_host,
                            fb_model_footprint *out, fb_error *err);
 
+/* A step for the floor: each of `sequences` runs the last `rows` of its `context` positions, for
+ * the logits of the last `logit_rows`. Decode has 1 and 1; a prefill has `context` and 1. */
+typedef struct {
+    int32_t sequences, context, rows, logit_rows;
+} fb_workload;
+
+typedef struct {
+    double ms;
+    double experts_hit; /* Distinct experts a layer, under uniform routing; 0 for a dense model. */
+} fb_floor;
+
+/* The least time that an H100 could take, from config.json alone: the sum, over the operations, of
+ * the larger of bytes over bandwidth and FLOPs over peak. */
+fb_status fb_model_floor(const char *dir, const fb_workload *work, fb_floor *out, fb_error *err);
+
 /* The back end and the tokenizer outlive the model. With dummy weights, tokenizer may be NULL. */
 fb_status fb_model_open(const char *dir, bool dummy, const fb_tokenizer *tokenizer,
                         const fb_model_limits *limits, fb_backend *backend, fb_model **out,
@@ -50,6 +65,10 @@ void fb_model_attach(fb_model *model, void *pages, void *window_pages);
 
 /* For benchmarks: fills the first pages of both pools with seeded entries. */
 void fb_model_scramble(fb_model *model, int32_t pages, int32_t window_pages);
+
+/* For benchmarks: the mean of distinct experts that a layer used in the last fb_model_forward, or 0
+ * for a dense model. It waits for the device and reads back, so call it outside the timing. */
+double fb_model_experts_hit(fb_model *model);
 
 /* One sequence's share of a step: a prompt chunk, one token, or a token and its drafts. */
 typedef struct {
@@ -73,7 +92,8 @@ int32_t fb_model_replay_from(const fb_model *model, int32_t cached, int32_t exac
  * after any of this one's logit rows, or after its end: that is all that rolling back takes. */
 void fb_model_forward(fb_model *model, const fb_span *spans, int32_t count);
 
-/* Host memory, read during the call. See backend/sample.h. */
+/* Host memory, read during the call. See backend/sample.h. A row has at most one mask of its own,
+ * and FB_MAX_DRAFTS recent tokens. */
 typedef struct {
     const fb_sample_row *rows;
     const fb_adjustment *adjustments;
@@ -100,7 +120,7 @@ typedef struct {
 } fb_drafts;
 
 /* Queues the drafter. sampling has a row for each request's first draft, with no mask or recent
- * tokens; the later drafts take the following positions. */
+ * tokens; the later drafts take the following positions, and count the earlier as generated. */
 fb_drafts fb_model_draft(fb_model *model, const fb_draft_request *requests, int32_t count,
                          const fb_sampling *sampling);
 

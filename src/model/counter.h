@@ -1,0 +1,12 @@
+/* A back end that makes nothing and counts the bytes that a real one would take. It has only the
+ * calls that set a model up. */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct {
+    fb_backend backend;
+    size_t weight_bytes, activation_bytes;
+} fb_counter;
+
+fb_counter fb_counter_make(bool is_host);

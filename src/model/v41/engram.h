@@ -1,0 +1,33 @@
+/* Engram's tables. They are far larger than a GPU, so they stay on the host, which gathers the few
+ * rows that a step reads. */
+#pragma once
+
+#include "model/loader.h"
+#include "model/step.h"
+#include "model/v41/engram_hash.h"
+
+/* What all tables share. */
+typedef struct {
+    int32_t head_dim, pad_token, class_count;
+    int32_t *classes; /* [vocabulary] */
+    int32_t threads;
+} fb_engram_lookup;
+
+typedef struct {
+    fb_engram_hash hash;
+    const uint8_t *values, *scales; /* E4M3 [rows, head_dim] and E8M0 [rows, head_dim / 32] */
+    void *dummy;                    /* Owns both, if they are not the checkpoint's. */
+    size_t size_bytes;
+} fb_engram_table;
+
+/* The tokenizer's classes, or seeded ones for dummy weights. The caller frees `classes`. */
+void fb_engram_load_classes(fb_engram_lookup *lookup, int32_t vocab_size, fb_loader *loader);
+
+/* Maps "embed" under the loader's prefix. */
+void fb_engram_load_table(fb_engram_table *table, const fb_engram_lookup *lookup,
+                          fb_loader *loader);
+void fb_engram_release_table(fb_engram_table *table);
+
+/* Copies each history's table rows side by side, as fb_unpack_op reads them. */
+void fb_engram_gather(const fb_engram_table *table, const fb_engram_lookup *lookup,
+                      const fb_history *histories, int32_t count, uint8_t *values, uint8_t *scales);
