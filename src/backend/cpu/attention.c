@@ -1,0 +1,258 @@
+/* Sparse and dense attention: an online softmax over fixed tiles of a row's entries, with bf16
+ * probabilities. Tasks differ only in how many queries share a tile. */
+#include "backend/cpu/entries.h"
+#include "backend/cpu/operations.h"
+#include "backend/elementary.h"
+#include "base/numbers.h"
+
+#define SPARSE_TILE 64
+#define SCORE_STRIDE FB_PAGE_TOKENS /* A dense tile is a page. */
+
+/* The queries of one task, in its scratch memory. */
+typedef struct {
+    const fb_cpu_multiplier *multiplier;
+    int32_t count, dim;
+    int64_t query_bytes;
+    uint8_t *packed, *scratch;
+    fb_cpu_softmax *softmax;
+    float *scores, *sums; /* [count, SCORE_STRIDE] and [count, dim] */
+} queries;
+
+static queries start_queries(const fb_cpu_multiplier *multiplier, int32_t count, int32_t dim,
+                             uint8_t *scratch)
+{
+    queries q = {multiplier, count, dim,
+                 .query_bytes = FB_ROUND_UP(dim, FB_CPU_BLOCK) * multiplier->item_bytes};
+
+    q.packed = fb_cpu_take(&scratch, count * q.query_bytes);
+    q.softmax = fb_cpu_take(&scratch, count * sizeof *q.softmax);
+    q.scores = fb_cpu_take(&scratch, count * SCORE_STRIDE * sizeof *q.scores);
+    q.sums = fb_cpu_take(&scratch, (size_t)count * dim * sizeof *q.sums);
+    q.scratch = scratch;
+    for (int32_t i = 0; i < count; i++)
+        q.softmax[i] = (fb_cpu_softmax){.largest = -INFINITY};
+    memset(q.sums, 0, (size_t)count * dim * sizeof *q.sums);
+    return q;
+}
+
+static void score(const queries *q, const fb_cpu_panel *keys)
+{
+    q->multiplier->multiply(keys, q->packed, q->query_bytes, q->count, q->scores, SCORE_STRIDE,
+                            q->scratch);
+}
+
+/* Adds the tile's values to queries [first, first + count), by their scores. */
+static void absorb(const fb_cpu *cpu, const queries *q, int32_t first, int32_t count,
+                   const fb_cpu_panel *values)
+{
+    float scale = 1.0f / sqrtf((float)q->dim);
+
+    for (int32_t i = first; i < first + count; i++)
+        cpu->kernels->soften(&q->softmax[i], q->scores + i * SCORE_STRIDE, values->rows, scale,
+                             q->sums + i * q->dim, q->dim);
+    cpu->kernels->accumulate(q->sums + first * q->dim, q->scores + first * SCORE_STRIDE,
+                             SCORE_STRIDE, count, values);
+}
+
+/* A sink of -infinity is none. */
+static void finish_query(const fb_cpu *cpu, const queries *q, int32_t index, float sink, float *out)
+{
+    fb_cpu_softmax softmax = q->softmax[index];
+    const float *sums = q->sums + index * q->dim;
+    float factor = 1.0f / (softmax.total + fb_exp(sink - softmax.largest));
+
+    cpu->kernels->combine(out, &sums, &factor, 1, q->dim);
+}
+
+/* How many of `heads` heads a task takes, so that every thread has work. */
+static int32_t heads_a_task(const fb_cpu *cpu, int32_t heads, int64_t tasks_if_all)
+{
+    return (int32_t)FB_CEIL_DIV(heads, FB_CEIL_DIV(cpu->threads, FB_MAX(tasks_if_all, 1)));
+}
+
+/* Sparse. */
+
+typedef struct {
+    const fb_attend_op *op;
+    int32_t heads, task_heads, parts;
+} sparse_plan;
+
+/* The window, oldest first, and then the selection. */
+static fb_cpu_entry sparse_entry(const fb_attend_op *op, int64_t row, int32_t index)
+{
+    const fb_row *r = &op->rows.device[row];
+    int32_t position = r->window_first + index;
+
+    if (position <= r->window_last)
+        return fb_cpu_entry_at(op->window, FB_ENTRY_WINDOW, &op->rows, row, 1, position);
+    return fb_cpu_entry_at(op->entries, FB_ENTRY_GLOBAL, &op->rows, row, op->ratio,
+                           fb_cpu_integers(op->selection, row)[position - r->window_last - 1]);
+}
+
+static int32_t sparse_count(const fb_attend_op *op, int64_t row)
+{
+    const fb_row *r = &op->rows.device[row];
+    int32_t visible = op->ratio ? (r->position + 1) / op->ratio : 0;
+
+    return r->window_last + 1 - r->window_first + FB_MIN(visible, op->selection.cols);
+}
+
+static void attend_sparse(const fb_cpu *cpu, const void *context, int64_t task, uint8_t *scratch)
+{
+    const sparse_plan *plan = context;
+    const fb_attend_op *op = plan->op;
+    int64_t row = task / plan->parts;
+    int32_t head = (int32_t)(task % plan->parts) * plan->task_heads;
+    int32_t position = op->rows.device[row].position, entries = sparse_count(op, row);
+    float *tile = fb_cpu_take(&scratch, SPARSE_TILE * FB_HEAD_DIM * sizeof *tile);
+    float *out = fb_cpu_row(op->out, row) + head * FB_HEAD_DIM;
+    queries q = start_queries(cpu->path->wide, FB_MIN(plan->task_heads, plan->heads - head),
+                              FB_HEAD_DIM, scratch);
+
+    memcpy(q.packed, fb_cpu_row(op->queries, row) + head * FB_HEAD_DIM, q.count * q.query_bytes);
+    fb_cpu_rope((float *)q.packed, q.count, FB_HEAD_DIM, op->frequencies, position);
+    for (int32_t first = 0; first < entries; first += SPARSE_TILE) {
+        fb_cpu_panel panel = fb_cpu_dense_panel(FB_WEIGHT_F32, tile,
+                                                FB_MIN(SPARSE_TILE, entries - first), FB_HEAD_DIM);
+
+        for (int32_t i = 0; i < panel.rows; i++)
+            fb_cpu_entry_load(cpu, sparse_entry(op, row, first + i), tile + i * FB_HEAD_DIM);
+        score(&q, &panel);
+        absorb(cpu, &q, 0, q.count, &panel);
+    }
+    for (int32_t i = 0; i < q.count; i++)
+        finish_query(cpu, &q, i, op->sinks[head + i], out + i * FB_HEAD_DIM);
+    fb_cpu_rope(out, q.count, FB_HEAD_DIM, op->frequencies, -position);
+    cpu->kernels->round(out, out, q.count * FB_HEAD_DIM, op->out.kind);
+}
+
+void fb_cpu_attend(fb_cpu *cpu, const fb_attend_op *op)
+{
+    sparse_plan plan = {.op = op, .heads = op->queries.cols / FB_HEAD_DIM};
+    int64_t entries = 0;
+
+    plan.task_heads = heads_a_task(cpu, plan.heads, op->rows.count);
+    plan.parts = FB_CEIL_DIV(plan.heads, plan.task_heads);
+    for (int32_t row = 0; row < op->rows.count; row++)
+        entries += sparse_count(op, row);
+    fb_cpu_run(cpu, attend_sparse, &plan, (int64_t)op->rows.count * plan.parts,
+               entries * op->queries.cols * 4);
+}
+
+/* Dense. */
+
+#define DENSE_FORMAT (FB_CPU_ROUNDS ? FB_WEIGHT_BF16 : FB_WEIGHT_F32)
+#define RUN_ROWS 16
+
+typedef struct {
+    const fb_dense_attend_op *op;
+    int32_t kv_heads, group, task_heads, parts;
+    /* Run i is rows [runs[i], runs[i + 1]): neighbours in one sequence, which end in one page. */
+    const int32_t *runs;
+} dense_plan;
+
+/* One head's keys (half 0) or values (half 1), from this position on in its page. */
+static uint8_t *dense_entries(const fb_dense_attend_op *op, int64_t row, int half, int32_t kv_head,
+                              int32_t position)
+{
+    int64_t first = ((int64_t)half * op->k.cols + kv_head * op->head_dim) * FB_PAGE_TOKENS +
+                    position % FB_PAGE_TOKENS * op->head_dim;
+
+    return fb_cpu_page(op->cache, &op->rows, op->rows.device[row].pages, position) +
+           first * fb_cpu_entry_bytes(FB_ENTRY_VALUE);
+}
+
+static void turn_heads(const fb_cpu *cpu, const fb_dense_attend_op *op, float *values, int32_t cols,
+                       const float *norm, const fb_cpu_turn *turns)
+{
+    int32_t half = op->head_dim / 2;
+
+    for (float *head = values; head < values + cols; head += op->head_dim) {
+        if (norm)
+            cpu->kernels->norm(head, norm, head, op->head_dim, op->eps);
+        for (int32_t i = 0; i < half; i++)
+            fb_cpu_turn_pair(&head[i], &head[half + i], turns[i]);
+    }
+}
+
+static void store_dense(const fb_cpu *cpu, const void *context, int64_t row, uint8_t *scratch)
+{
+    const fb_dense_attend_op *op = context;
+    int32_t position = op->rows.device[row].position, dim = op->head_dim;
+    fb_cpu_turn *turns = (fb_cpu_turn *)scratch;
+
+    fb_cpu_turns(turns, op->frequencies, dim / 2, position);
+    turn_heads(cpu, op, fb_cpu_row(op->q, row), op->q.cols, op->q_norm, turns);
+    turn_heads(cpu, op, fb_cpu_row(op->k, row), op->k.cols, op->k_norm, turns);
+    for (int half = 0; half < 2; half++) {
+        for (int32_t head = 0; head < op->k.cols / dim; head++) {
+            const float *from = fb_cpu_row(half ? op->v : op->k, row) + head * dim;
+            void *to = dense_entries(op, row, half, head, position);
+
+            if (FB_CPU_ROUNDS)
+                for (int32_t i = 0; i < dim; i++)
+                    ((uint16_t *)to)[i] = (uint16_t)(fb_float_bits(from[i]) >> 16);
+            else
+                memcpy(to, from, dim * sizeof *from);
+        }
+    }
+}
+
+static void attend_dense(const fb_cpu *cpu, const void *context, int64_t task, uint8_t *scratch)
+{
+    const dense_plan *plan = context;
+    const fb_dense_attend_op *op = plan->op;
+    const int32_t *run = plan->runs + task / plan->parts / plan->kv_heads;
+    int32_t row = run[0], rows = run[1] - run[0], position = op->rows.device[row].position;
+    int32_t kv_head = (int32_t)(task / plan->parts % plan->kv_heads), dim = op->head_dim;
+    int32_t offset = (int32_t)(task % plan->parts) * plan->task_heads;
+    int32_t heads = FB_MIN(plan->task_heads, plan->group - offset);
+    int32_t first_col = (kv_head * plan->group + offset) * dim;
+    queries q = start_queries(cpu->path->narrow, rows * heads, dim, scratch);
+
+    for (int32_t i = 0; i < q.count; i++)
+        q.multiplier->pack(q.packed + i * q.query_bytes,
+                           fb_cpu_row(op->q, row + i / heads) + first_col + i % heads * dim, dim);
+    for (int32_t first = 0; first <= position; first += FB_PAGE_TOKENS) {
+        int32_t count = FB_MIN(FB_PAGE_TOKENS, position + rows - first);
+        fb_cpu_panel keys =
+            fb_cpu_dense_panel(DENSE_FORMAT, dense_entries(op, row, 0, kv_head, first), count, dim);
+        fb_cpu_panel values =
+            fb_cpu_dense_panel(DENSE_FORMAT, dense_entries(op, row, 1, kv_head, first), count, dim);
+
+        score(&q, &keys);
+        if (first + FB_PAGE_TOKENS <= position) {
+            absorb(cpu, &q, 0, q.count, &values);
+            continue;
+        }
+        for (int32_t i = 0; i < rows; i++) {
+            values.rows = position + i + 1 - first;
+            absorb(cpu, &q, i * heads, heads, &values);
+        }
+    }
+    for (int32_t i = 0; i < q.count; i++)
+        finish_query(cpu, &q, i, -INFINITY,
+                     fb_cpu_row(op->out, row + i / heads) + first_col + i % heads * dim);
+}
+
+void fb_cpu_dense_attend(fb_cpu *cpu, const fb_dense_attend_op *op)
+{
+    int32_t *runs = (int32_t *)cpu->workspace, count = 0;
+    dense_plan plan = {op, op->k.cols / op->head_dim, op->q.cols / op->k.cols, .runs = runs};
+    const fb_row *rows = op->rows.device;
+    int64_t positions = 0;
+
+    for (int32_t i = 0; i < op->rows.count; i++) {
+        if (!i || rows[i].pages != rows[i - 1].pages ||
+            rows[i].position != rows[i - 1].position + 1 || rows[i].position % RUN_ROWS == 0)
+            runs[count++] = i;
+        positions += rows[i].position + 1;
+    }
+    runs[count] = op->rows.count;
+    plan.task_heads = heads_a_task(cpu, plan.group, (int64_t)count * plan.kv_heads);
+    plan.parts = FB_CEIL_DIV(plan.group, plan.task_heads);
+
+    fb_cpu_run(cpu, store_dense, op, op->rows.count, (int64_t)op->rows.count * op->q.cols * 256);
+    fb_cpu_run(cpu, attend_dense, &plan, (int64_t)count * plan.kv_heads * plan.parts,
+               positions * op->q.cols * FB_CPU_ITEM_COST);
+}

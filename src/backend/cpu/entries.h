@@ -1,0 +1,47 @@
+/* Cache entries: their rotation, their quantisers, and their places in pages. */
+#pragma once
+
+#include "backend/cpu/device.h"
+
+#define FB_CPU_ROPE_PAIRS (FB_ROPE_DIM / 2)
+
+typedef struct {
+    float cosine, sine;
+} fb_cpu_turn;
+
+void fb_cpu_turns(fb_cpu_turn *turns, const float *frequencies, int32_t count, int32_t position);
+
+static inline void fb_cpu_turn_pair(float *u, float *v, fb_cpu_turn turn)
+{
+    float old = *u;
+
+    *u = fb_cpu_bf(old * turn.cosine - *v * turn.sine);
+    *v = fb_cpu_bf(old * turn.sine + *v * turn.cosine);
+}
+
+/* rope() of each of `heads` vectors that are `dim` wide. */
+void fb_cpu_rope(float *values, int32_t heads, int32_t dim, const float *frequencies,
+                 int32_t position);
+
+/* Where an entry lies. Without rounding, `codes` holds floats. */
+typedef struct {
+    fb_entry_kind kind;
+    uint8_t *codes, *scales;
+} fb_cpu_entry;
+
+int32_t fb_cpu_entry_bytes(fb_entry_kind kind);
+
+/* The cache's share of the page that holds this position; `table` is the row's offset in tables. */
+static inline uint8_t *fb_cpu_page(fb_cache cache, const fb_rows *rows, int32_t table,
+                                   int32_t position)
+{
+    return cache.base + rows->tables[table + position / FB_PAGE_TOKENS] * cache.page_bytes;
+}
+
+/* The index-th entry of a row's sequence. A window's ratio is 1. */
+fb_cpu_entry fb_cpu_entry_at(fb_cache cache, fb_entry_kind kind, const fb_rows *rows, int64_t row,
+                             int32_t ratio, int32_t index);
+
+/* Storing applies the kind's quantiser. */
+void fb_cpu_entry_store(fb_cpu_entry entry, const float *values);
+void fb_cpu_entry_load(const fb_cpu *cpu, fb_cpu_entry entry, float *values);

@@ -1,0 +1,114 @@
+/* The inner loops. They run on one thread, and are compiled once for each instruction path.
+ *
+ * The order of every sum depends only on the path and the sum's length.
+ */
+#pragma once
+
+#include "backend/formats.h"
+#include "backend/tensor.h"
+
+#ifdef FB_CPU_PLAIN
+#define FB_CPU_ROUNDS false
+#else
+#define FB_CPU_ROUNDS true
+#endif
+
+/* bf(), as a float. */
+static inline float fb_cpu_bf(float value)
+{
+    uint32_t bits = fb_float_bits(value);
+    float rounded = fb_bits_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+
+    return FB_CPU_ROUNDS && value == value ? rounded : value;
+}
+
+/* The columns that share a scale, and that a product takes at a time. */
+#define FB_CPU_BLOCK 32
+
+/* Some rows of a matrix, where they lie. FP8 rows are within one row of scales. */
+typedef struct {
+    fb_weight_format format;
+    int32_t rows, cols;
+    const uint8_t *data, *scales;
+    int64_t row_bytes, scale_stride;
+} fb_cpu_panel;
+
+/* F32 or BF16 rows with no gap between them. */
+static inline fb_cpu_panel fb_cpu_dense_panel(fb_weight_format format, const void *data,
+                                              int32_t rows, int32_t cols)
+{
+    return (fb_cpu_panel){.format = format,
+                          .rows = rows,
+                          .cols = cols,
+                          .data = data,
+                          .row_bytes = (int64_t)cols * (format == FB_WEIGHT_F32 ? 4 : 2)};
+}
+
+typedef struct {
+    int32_t item_bytes;
+
+    /* Writes a token's input as `multiply` reads it, with zeros up to a multiple of FB_CPU_BLOCK.
+     */
+    void (*pack)(void *packed, const float *values, int32_t cols);
+
+    /* out[token][row] = the panel's row . the token. Rows of out are written in fours, so need room
+     * up to a multiple of 4. `scratch` is aligned to 64, and holds the panel as padded floats. */
+    void (*multiply)(const fb_cpu_panel *, const void *packed, int64_t token_bytes, int32_t tokens,
+                     float *out, int64_t out_stride, void *scratch);
+} fb_cpu_multiplier;
+
+/* One query's online softmax. */
+typedef struct {
+    float largest, total;
+} fb_cpu_softmax;
+
+/* An output may be the same array as an input, but may not otherwise overlap one. */
+typedef struct {
+    void (*round)(float *out, const float *in, int32_t count, fb_kind);
+    float (*dot)(const float *a, const float *b, int32_t count);
+    float (*largest)(const float *values, int32_t count);
+    void (*add)(float *out, const float *a, const float *b, int32_t count);
+    void (*norm)(float *out, const float *weight, const float *in, int32_t count, float eps);
+    /* out = bf(the sum of weights[i] * terms[i]) */
+    void (*combine)(float *out, const float *const *terms, const float *weights, int32_t term_count,
+                    int32_t count);
+    /* gate = factor * silu(min(bf(gate), limit)) * clamp(bf(up), +-limit) */
+    void (*swiglu)(float *gate, const float *up, int32_t count, float limit, float factor);
+
+    /* Each FB_CPU_BLOCK of E4M3 codes has an E8M0 scale; each 16 of E2M1 codes has a float. */
+    void (*decode_fp8)(float *out, const uint8_t *codes, const uint8_t *scales, int32_t count);
+    void (*decode_fp4)(float *out, const uint8_t *codes, const float *scales, int32_t count);
+
+    /* Turns scores into bf16 probabilities, and rescales the `dim` sums that they will join. The
+     * scores have room up to a multiple of FB_CPU_BLOCK. */
+    void (*soften)(fb_cpu_softmax *, float *scores, int32_t count, float scale, float *sums,
+                   int32_t dim);
+    /* sums[query] += probabilities[query][i] * the i-th row of values, for each i in turn. The
+     * values are F32 or BF16. */
+    void (*accumulate)(float *sums, const float *probabilities, int64_t stride, int32_t queries,
+                       const fb_cpu_panel *values);
+    /* The indexer's scores of `count` entries, from dots [heads, stride]. */
+    void (*index_scores)(float *out, const float *dots, int64_t stride, const float *weights,
+                         int32_t heads, int32_t count);
+
+    /* The sampler's passes over a row; see sampling.h. */
+    bool (*any_broken)(const float *logits, int32_t count);
+    uint64_t (*weigh)(uint32_t *weights, const float *values, int32_t count, float best,
+                      float sharpness);
+    /* Bans what ranks below `last`, or has an exponent below `least`. */
+    void (*filter)(float *values, int32_t count, uint64_t last, float best, float sharpness,
+                   float least);
+    void (*race)(float *scores, const float *values, int32_t count, float best, float sharpness,
+                 uint64_t key);
+    float (*partition)(const float *values, int32_t count, float best, float sharpness);
+} fb_cpu_kernels;
+
+typedef struct {
+    const char *name;
+    const fb_cpu_kernels *kernels;
+    const fb_cpu_multiplier *wide; /* For any weights, and inputs that it reads as plain floats. */
+    const fb_cpu_multiplier *narrow; /* For weights and inputs that are both exact in bf16. */
+} fb_cpu_path;
+
+/* The index-th path that this machine can run, best first; NULL past the last. */
+const fb_cpu_path *fb_cpu_path_at(int32_t index);

@@ -1,0 +1,317 @@
+/* Passes over rows of floats. Elementwise loops are left to the compiler, which cannot change their
+ * results; sums are spelled out in vectors, which fixes their order. */
+#include "backend/cpu/kernels/vector.h"
+#include "backend/sampling.h"
+#include "base/numbers.h"
+
+/* Q8 of one block, in place. Adding and taking away a large number rounds to that number's ulp. */
+KERNEL void quantise_block(float *values)
+{
+    uint32_t largest = 0;
+    float scale, inverse;
+
+    for (int i = 0; i < FB_CPU_BLOCK; i++) {
+        uint32_t magnitude = fb_float_bits(values[i]) & 0x7FFFFFFF;
+
+        largest = FB_MAX(largest, magnitude);
+    }
+    scale = fb_e8m0_decode(fb_q8_scale(fb_bits_float(largest)));
+    inverse = 1.0f / scale;
+    for (int i = 0; i < FB_CPU_BLOCK; i++) {
+        float magnitude = fabsf(values[i]) * inverse;
+        float power = fb_bits_float(fb_float_bits(magnitude) & 0x7F800000);
+        float large = FB_MAX(power, 0x1p-6f) * 0x1p20f;
+
+        values[i] = copysignf((magnitude + large - large) * scale, values[i]);
+    }
+}
+
+static void round_to(float *out, const float *in, int32_t count, fb_kind kind)
+{
+    if (kind != FB_BF16 && kind != FB_Q8) {
+        memmove(out, in, count * sizeof *out);
+        return;
+    }
+    for (int32_t i = 0; i < count; i++)
+        out[i] = fb_cpu_bf(in[i]);
+    for (int32_t i = 0; FB_CPU_ROUNDS && kind == FB_Q8 && i < count; i += FB_CPU_BLOCK)
+        quantise_block(out + i);
+}
+
+static float dot(const float *a, const float *b, int32_t count)
+{
+    vec even = vec_splat(0), odd = even;
+    int32_t i = 0;
+    float sum;
+
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        even = vec_fma(vec_load(a + i), vec_load(b + i), even);
+        odd = vec_fma(vec_load(a + i + LANES), vec_load(b + i + LANES), odd);
+    }
+    for (sum = vec_sum(even + odd); i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static float largest_of(const float *values, int32_t count)
+{
+    vec lanes = vec_splat(-INFINITY);
+    float largest = -INFINITY;
+    int32_t i = 0;
+
+    for (; i + LANES <= count; i += LANES)
+        lanes = vec_max(vec_load(values + i), lanes);
+    for (; i < count; i++)
+        largest = FB_MAX(values[i], largest);
+    for (int lane = 0; lane < LANES; lane++)
+        largest = FB_MAX(lanes[lane], largest);
+    return largest;
+}
+
+static void add(float *out, const float *a, const float *b, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++)
+        out[i] = a[i] + b[i];
+}
+
+static void norm(float *out, const float *weight, const float *in, int32_t count, float eps)
+{
+    float inverse_rms = 1.0f / sqrtf(dot(in, in, count) / (float)count + eps);
+
+    for (int32_t i = 0; i < count; i++)
+        out[i] = fb_cpu_bf(weight[i] * (in[i] * inverse_rms));
+}
+
+static void combine(float *out, const float *const *terms, const float *weights, int32_t term_count,
+                    int32_t count)
+{
+    for (int32_t i = 0; i < count; i++)
+        out[i] = weights[0] * terms[0][i];
+    for (int32_t t = 1; t < term_count; t++) {
+        const float *term = terms[t], weight = weights[t];
+
+        for (int32_t i = 0; i < count; i++)
+            out[i] += weight * term[i];
+    }
+    round_to(out, out, count, FB_BF16);
+}
+
+static void swiglu(float *gate, const float *up, int32_t count, float limit, float factor)
+{
+    for (int32_t i = 0; i < count; i++) {
+        float a = fb_cpu_bf(gate[i]), b = fb_cpu_bf(up[i]);
+
+        a = a > limit ? limit : a;
+        b = b > limit ? limit : b;
+        b = b < -limit ? -limit : b;
+        gate[i] = factor * (a / (1.0f + fb_exp(-a)) * b);
+    }
+}
+
+static void decode_fp8(float *out, const uint8_t *codes, const uint8_t *scales, int32_t count)
+{
+    for (int32_t i = 0; i < count; i += LANES)
+        vec_store(out + i, vec_load_fp8(codes + i, fb_e8m0_decode(scales[i / FB_CPU_BLOCK])));
+}
+
+static void decode_fp4(float *out, const uint8_t *codes, const float *scales, int32_t count)
+{
+    for (int32_t i = 0; i < count; i += LANES)
+        vec_store(out + i, vec_load_fp4(codes + i / 2, scales[i / 16]));
+}
+
+/* Attention. */
+
+static void soften(fb_cpu_softmax *softmax, float *scores, int32_t count, float scale, float *sums,
+                   int32_t dim)
+{
+    int32_t padded = FB_ROUND_UP(count, LANES);
+    vec total = vec_splat(0);
+    float largest;
+
+    for (int32_t i = count; i < padded; i++)
+        scores[i] = -INFINITY;
+    largest = largest_of(scores, padded) * scale;
+    if (largest > softmax->largest) {
+        float shrink = fb_exp(softmax->largest - largest);
+
+        for (int32_t i = 0; i < dim; i++)
+            sums[i] *= shrink;
+        *softmax = (fb_cpu_softmax){largest, softmax->total * shrink};
+    }
+    largest = softmax->largest;
+    for (int32_t i = 0; i < padded; i++)
+        scores[i] = fb_exp(scores[i] * scale - largest);
+    for (int32_t i = 0; i < padded; i += LANES)
+        total += vec_load(scores + i);
+    softmax->total += vec_sum(total);
+    round_to(scores, scores, padded, FB_BF16);
+}
+
+/* `vectors` vectors of each query's sums, from column `col` on. */
+KERNEL void accumulate_tile(int queries, int vectors, bool bf16, float *sums, int32_t col,
+                            const float *probabilities, int64_t stride, fb_cpu_panel values)
+{
+    const uint8_t *row = values.data + col * (bf16 ? 2 : 4);
+    vec tile[TILE_TOKENS][4];
+
+    UNROLL
+    for (int q = 0; q < queries; q++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            tile[q][v] = vec_load(sums + q * values.cols + col + v * LANES);
+    }
+    for (int32_t i = 0; i < values.rows; i++, row += values.row_bytes) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            vec value = bf16 ? vec_load_bf16(row + v * LANES * 2) : vec_load(row + v * LANES * 4);
+
+            UNROLL
+            for (int q = 0; q < queries; q++)
+                tile[q][v] = vec_fma(vec_splat(probabilities[q * stride + i]), value, tile[q][v]);
+        }
+    }
+    UNROLL
+    for (int q = 0; q < queries; q++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            vec_store(sums + q * values.cols + col + v * LANES, tile[q][v]);
+    }
+}
+
+KERNEL void accumulate_queries(int queries, bool bf16, float *sums, const float *probabilities,
+                               int64_t stride, fb_cpu_panel values)
+{
+    int32_t col = 0;
+
+    for (; col + 4 * LANES <= values.cols; col += 4 * LANES)
+        accumulate_tile(queries, 4, bf16, sums, col, probabilities, stride, values);
+    for (; col + LANES <= values.cols; col += LANES)
+        accumulate_tile(queries, 1, bf16, sums, col, probabilities, stride, values);
+}
+
+/* The columns that do not fill a vector. */
+static void accumulate_rest(float *sums, const float *probabilities, const fb_cpu_panel *values)
+{
+    for (int32_t col = values->cols / LANES * LANES; col < values->cols; col++) {
+        for (int32_t i = 0; i < values->rows; i++) {
+            const void *row = values->data + i * values->row_bytes;
+
+            sums[col] += probabilities[i] * (values->format == FB_WEIGHT_BF16
+                                                 ? fb_bf16_decode(((const uint16_t *)row)[col])
+                                                 : ((const float *)row)[col]);
+        }
+    }
+}
+
+static void accumulate(float *sums, const float *probabilities, int64_t stride, int32_t queries,
+                       const fb_cpu_panel *values)
+{
+    for (int64_t first = 0; first < queries; first += TILE_TOKENS) {
+        int32_t count = FB_MIN(queries - first, TILE_TOKENS);
+        const float *from = probabilities + first * stride;
+        float *to = sums + first * values->cols;
+
+        if (values->format == FB_WEIGHT_BF16)
+            WITH_CONSTANT(count, accumulate_queries, true, to, from, stride, *values);
+        else
+            WITH_CONSTANT(count, accumulate_queries, false, to, from, stride, *values);
+    }
+    for (int64_t q = 0; values->cols % LANES && q < queries; q++)
+        accumulate_rest(sums + q * values->cols, probabilities + q * stride, values);
+}
+
+static void index_scores(float *out, const float *dots, int64_t stride, const float *weights,
+                         int32_t heads, int32_t count)
+{
+    memset(out, 0, count * sizeof *out);
+    for (int32_t head = 0; head < heads; head++, dots += stride) {
+        float weight = weights[head];
+
+        for (int32_t i = 0; i < count; i++)
+            out[i] += fb_cpu_bf(weight * fb_cpu_bf(FB_MAX(dots[i], 0.0f)));
+    }
+    round_to(out, out, count, FB_BF16);
+}
+
+/* Sampling. */
+
+static bool any_broken(const float *logits, int32_t count)
+{
+    int32_t broken = 0;
+
+    for (int32_t i = 0; i < count; i++)
+        broken |= fb_sample_is_broken(logits[i]);
+    return broken;
+}
+
+static uint64_t weigh(uint32_t *weights, const float *values, int32_t count, float best,
+                      float sharpness)
+{
+    uint64_t total = 0;
+
+    for (int32_t i = 0; i < count; i++)
+        weights[i] = fb_sample_weight(fb_sample_exponent(values[i], best, sharpness));
+    for (int32_t i = 0; i < count; i++)
+        total += weights[i];
+    return total;
+}
+
+static void filter(float *values, int32_t count, uint64_t last, float best, float sharpness,
+                   float least)
+{
+    for (int32_t i = 0; i < count; i++) {
+        bool kept = (fb_rank(values[i], i) >= last) &
+                    (fb_sample_exponent(values[i], best, sharpness) >= least);
+
+        values[i] = kept ? values[i] : -INFINITY;
+    }
+}
+
+static void race(float *scores, const float *values, int32_t count, float best, float sharpness,
+                 uint64_t key)
+{
+    for (int32_t i = 0; i < count; i++)
+        scores[i] =
+            fb_sample_score(fb_sample_exponent(values[i], best, sharpness), fb_noise_bits(key, i));
+}
+
+/* The sum of exp(exponent). Short runs in fp32 join a total in fp64, so that a large vocabulary's
+ * tail is not lost beside its best token. */
+static float partition(const float *values, int32_t count, float best, float sharpness)
+{
+    enum { RUN = 256 };
+    double total = 0;
+
+    for (int32_t first = 0; first < count; first += RUN) {
+        float terms[RUN] = {0};
+        vec sum = vec_splat(0);
+
+        for (int32_t i = 0; i < FB_MIN(RUN, count - first); i++)
+            terms[i] = fb_exp(fb_sample_exponent(values[first + i], best, sharpness));
+        for (int32_t i = 0; i < RUN; i += LANES)
+            sum += vec_load(terms + i);
+        total += vec_sum(sum);
+    }
+    return (float)total;
+}
+
+const fb_cpu_kernels PATH_NAME(fb_cpu_kernels) = {
+    .round = round_to,
+    .dot = dot,
+    .largest = largest_of,
+    .add = add,
+    .norm = norm,
+    .combine = combine,
+    .swiglu = swiglu,
+    .decode_fp8 = decode_fp8,
+    .decode_fp4 = decode_fp4,
+    .soften = soften,
+    .accumulate = accumulate,
+    .index_scores = index_scores,
+    .any_broken = any_broken,
+    .weigh = weigh,
+    .filter = filter,
+    .race = race,
+    .partition = partition,
+};

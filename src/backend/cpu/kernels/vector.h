@@ -1,0 +1,66 @@
+/* The vector layer that the kernels are written over. An instruction set defines:
+ *
+ *   vec, LANES      a vector of floats, on which C's operators work
+ *   TILE_TOKENS     how many rows of four vectors fit in registers, beside their operands
+ *   vec_splat, vec_fma, vec_max
+ *   vec_load_bf16, vec_load_fp8, vec_load_fp4    LANES consecutive values, times their scale
+ *   vec_sum4        the sums of four vectors' lanes, each in the same order
+ */
+#pragma once
+
+#include "backend/cpu/kernels/kernels.h"
+
+#define KERNEL static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+/* A name that differs in each path's copy of a file. */
+#define PASTE(name, path) name##_##path
+#define EXPAND(name, path) PASTE(name, path)
+#define PATH_NAME(name) EXPAND(name, FB_CPU_PATH)
+
+typedef float vec4 __attribute__((vector_size(16)));
+
+#if defined(__AVX512F__)
+#include "backend/cpu/kernels/vector_avx512.h"
+#elif defined(__AVX2__)
+#include "backend/cpu/kernels/vector_avx2.h"
+#else
+#include "backend/cpu/kernels/vector_portable.h"
+#endif
+
+KERNEL vec vec_load(const void *from)
+{
+    vec value;
+
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+KERNEL void vec_store(void *to, vec value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+KERNEL float vec_sum(vec value)
+{
+    return vec_sum4(value, value, value, value)[0];
+}
+
+/* Calls function(n, ...) with n a constant equal to `count`, which is from 1 to TILE_TOKENS. */
+#define WITH_CONSTANT(count, function, ...)                                                        \
+    do {                                                                                           \
+        if ((count) == TILE_TOKENS)                                                                \
+            function(TILE_TOKENS, __VA_ARGS__);                                                    \
+        else if ((count) == 1)                                                                     \
+            function(1, __VA_ARGS__);                                                              \
+        else if ((count) == 2 || TILE_TOKENS == 3)                                                 \
+            function(2, __VA_ARGS__);                                                              \
+        else if ((count) == 3)                                                                     \
+            function(3, __VA_ARGS__);                                                              \
+        else if ((count) == 4)                                                                     \
+            function(4, __VA_ARGS__);                                                              \
+        else                                                                                       \
+            function(5, __VA_ARGS__);                                                              \
+    } while (0)
+
+_Static_assert(TILE_TOKENS == 3 || TILE_TOKENS == 6, "WITH_CONSTANT lists the smaller tiles");
