@@ -4,6 +4,7 @@
 #include <argp.h>
 #include <signal.h>
 
+#include "base/buffer.h"
 #include "finback.h"
 
 enum { CLI_FAILED = 1, CLI_BAD_INPUT = 2, CLI_INTERRUPTED = 130 };
@@ -14,6 +15,7 @@ int cli_chat(int argc, char **argv);
 int cli_batch(int argc, char **argv);
 int cli_serve(int argc, char **argv);
 int cli_tokenize(int argc, char **argv);
+int cli_grammar(int argc, char **argv);
 int cli_pull(int argc, char **argv);
 int cli_plan(int argc, char **argv);
 
@@ -23,6 +25,16 @@ int cli_plan(int argc, char **argv);
  * they point at standard error. The engine's flags include the model's. Their keys, like those of
  * any child, may repeat the command's own. */
 extern const struct argp cli_model_argp, cli_engine_argp;
+
+/* ---- constraint.c ---- */
+
+typedef struct {
+    fb_constraint constraint;
+    fb_buffer file; /* Holds the constraint's source. The command frees it. */
+} cli_constraint;
+
+/* A child for --json-schema, --regex and --ebnf. Its input is a zeroed cli_constraint. */
+extern const struct argp cli_constraint_argp;
 
 /* ---- values.c: each ends the program, naming the flag, if `text` is not such a value ---- */
 

@@ -11,6 +11,7 @@ typedef struct {
 } command;
 
 static const command commands[] = {
+    {"grammar", "Compile a constraint, and try a text against it", cli_grammar},
     {0},
 };
 

@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "finback.h"
+#include "text/tokenizer.h"
 
 typedef struct fb_token_index fb_token_index;
 typedef struct fb_grammar fb_grammar;
@@ -21,7 +21,7 @@ typedef struct fb_matcher fb_matcher;
 
 typedef struct {
     const fb_text *tokens; /* [count] What each id decodes to. Empty is never text. */
-    const bool *special;           /* [count] Added tokens, which are never text. May be NULL. */
+    const bool *special;   /* [count] Added tokens, which are never text. May be NULL. */
     int32_t count;
     const int32_t *end_ids; /* [end_count] The ids that end a sequence. */
     int32_t end_count;
@@ -31,6 +31,11 @@ typedef struct {
 
 /* Copies what it needs. The caller owns *out, which must outlive the matchers that use it. */
 fb_status fb_token_index_create(const fb_token_list *list, fb_token_index **out, fb_error *err);
+
+/* The same for a tokenizer's tokens, padded or cut to a model's vocab_size. */
+fb_status fb_token_index_from_tokenizer(const fb_tokenizer *tokenizer, int32_t vocab_size,
+                                        const int32_t *end_ids, int32_t end_count,
+                                        fb_token_index **out, fb_error *err);
 void fb_token_index_free(fb_token_index *index); /* Accepts NULL. */
 
 /* The length of a mask: one bit a token, rounded up to whole words. */

@@ -80,6 +80,19 @@ fb_status fb_utf8_check(fb_text text, fb_error *err)
                    (uint8_t)text.data[valid], valid);
 }
 
+fb_text_place fb_utf8_place(fb_text text, size_t offset)
+{
+    fb_text_place place = {1, 1};
+
+    for (size_t i = 0; i < offset; i++) {
+        if (text.data[i] == '\n')
+            place = (fb_text_place){place.line + 1, 1};
+        else
+            place.column += (text.data[i] & 0xC0) != 0x80;
+    }
+    return place;
+}
+
 void fb_utf8_add(fb_buffer *out, int32_t code)
 {
     uint8_t bytes[4];

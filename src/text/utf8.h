@@ -55,6 +55,12 @@ void fb_utf8_add(fb_buffer *out, int32_t code);
 /* Valid UTF-8 without the characters at its ends that `drop` accepts. */
 fb_text fb_utf8_trim(fb_text text, bool (*drop)(int32_t code));
 
+typedef struct {
+    size_t line, column; /* From 1. Columns count characters. */
+} fb_text_place;
+
+fb_text_place fb_utf8_place(fb_text text, size_t offset);
+
 /* Turns bytes that arrive in pieces into valid UTF-8. Starts zeroed. An unfinished character waits
  * here for its next piece; bytes that can never form one become U+FFFD, as in Python. */
 typedef struct {
