@@ -251,7 +251,7 @@ void fb_v41_forward(fb_model *model)
     for (int32_t index = 0; index < m->layer_count; before = &m->layers[index++])
         fb_v41_layer(m, &m->layers[index], before, step->rows, fb_step_layer(step, index));
     if (step->logit_rows > 0)
-        fb_v41_head(m, before, step->logit_rows, m->norm, (fb_tensor){0});
+        fb_v41_head(m, &m->layers[m->layer_count - 1], step->logit_rows, m->norm, (fb_tensor){0});
     if (m->stage_count > 0)
         fb_v41_store_context(m);
 }
