@@ -69,6 +69,20 @@ T *allocate(Device &d, size_t count)
     return static_cast<T *>(d.alloc(&d, count * sizeof(T)));
 }
 
+/* A copy in host memory that lasts as long as the back end. NULL after a failure. */
+template <typename T>
+T *keep(Device &d, const T &value)
+{
+    T *copy = d.status == FB_OK ? static_cast<T *>(malloc(sizeof(T))) : nullptr;
+
+    if (!copy) {
+        fail(d, FB_NO_MEMORY, "no host memory for the CUDA back end");
+        return nullptr;
+    }
+    d.host_memory.push_back(copy);
+    return &(*copy = value);
+}
+
 /* Blocking copies, in the queue's order, for set-up and tests. */
 template <typename T>
 void download(Device &d, T *to, const T *from, size_t count)
@@ -139,26 +153,25 @@ void launch(Device &d, const char *name, void (*kernel)(Turn, Params...), const 
 
 /* The members of fb_backend that have files of their own. */
 #define PENDING __attribute__((weak))
-PENDING const float *make_vector(fb_backend *, const fb_weight *);
-PENDING const fb_matrix *make_matrix(fb_backend *, const fb_matrix_spec *);
-PENDING const fb_experts *make_experts(fb_backend *, const fb_experts_spec *);
-PENDING void write_tensor(fb_backend *, fb_tensor, int32_t rows, const void *values);
-PENDING void read_tensor(fb_backend *, fb_tensor, int32_t rows, void *values);
-PENDING void scramble(fb_backend *, fb_cache, fb_entry_kind, int32_t pages, int32_t entries,
-                      uint64_t seed);
+const float *make_vector(fb_backend *, const fb_weight *);
+const fb_matrix *make_matrix(fb_backend *, const fb_matrix_spec *);
+const fb_experts *make_experts(fb_backend *, const fb_experts_spec *);
+void write_tensor(fb_backend *, fb_tensor, int32_t rows, const void *values);
+void read_tensor(fb_backend *, fb_tensor, int32_t rows, void *values);
+void scramble(fb_backend *, fb_cache, fb_entry_kind, int32_t pages, int32_t entries, uint64_t seed);
 int32_t profile(fb_backend *, fb_profile_line *lines, int32_t capacity);
-PENDING void embed(fb_backend *, const fb_embed_op *);
-PENDING void products(fb_backend *, const fb_product *, int32_t count);
-PENDING void norm(fb_backend *, const fb_norm_op *);
-PENDING void mix(fb_backend *, const fb_mix_op *);
-PENDING void unpack(fb_backend *, const fb_unpack_op *);
-PENDING void engram(fb_backend *, const fb_engram_op *);
+void embed(fb_backend *, const fb_embed_op *);
+void products(fb_backend *, const fb_product *, int32_t count);
+void norm(fb_backend *, const fb_norm_op *);
+void mix(fb_backend *, const fb_mix_op *);
+void unpack(fb_backend *, const fb_unpack_op *);
+void engram(fb_backend *, const fb_engram_op *);
 PENDING void latents(fb_backend *, const fb_latents_op *);
 PENDING void compress(fb_backend *, const fb_compress_op *);
 PENDING void index_keys(fb_backend *, const fb_index_keys_op *);
 PENDING void select(fb_backend *, const fb_select_op *);
 PENDING void attend(fb_backend *, const fb_attend_op *);
-PENDING void moe(fb_backend *, const fb_moe_op *);
+void moe(fb_backend *, const fb_moe_op *);
 PENDING void dense_attend(fb_backend *, const fb_dense_attend_op *);
 PENDING void sample(fb_backend *, const fb_sample_op *);
 

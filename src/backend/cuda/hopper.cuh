@@ -19,6 +19,16 @@ __device__ inline int warp_index()
     return __shfl_sync(0xFFFFFFFF, int(threadIdx.x / 32), 0);
 }
 
+/* True in one lane of a warp, all of which call it. */
+__device__ inline bool elect_one()
+{
+    uint32_t elected;
+
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
 /* A barrier in shared memory. A phase ends when all its arrivals and expected bytes have come. */
 struct Barrier {
     uint64_t word;
@@ -81,6 +91,11 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap &map, int column,
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
                  "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
                  : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 __device__ inline void prefetch_to_l2(const void *from, uint32_t bytes)

@@ -135,6 +135,34 @@ struct Eight {
         *reinterpret_cast<uint4 *>(at) = to_bf16();
     }
 
+    template <typename Function>
+    __device__ static Eight from(Function channel)
+    {
+        return {{channel(0), channel(1), channel(2), channel(3), channel(4), channel(5), channel(6),
+                 channel(7)}};
+    }
+
+    __device__ Eight operator+(const Eight &other) const
+    {
+        return from([&](int i) { return v[i] + other.v[i]; });
+    }
+
+    __device__ Eight operator*(const Eight &other) const
+    {
+        return from([&](int i) { return v[i] * other.v[i]; });
+    }
+
+    __device__ Eight operator*(float by) const
+    {
+        return from([&](int i) { return v[i] * by; });
+    }
+
+    /* this + by * other, fused. */
+    __device__ Eight plus(float by, const Eight &other) const
+    {
+        return from([&](int i) { return fmaf(by, other.v[i], v[i]); });
+    }
+
     __device__ Eight rounded() const
     {
         return from_bf16(to_bf16());
@@ -188,6 +216,17 @@ __device__ inline float warp_max(float value)
     for (int distance = LANES / 2; distance > 0; distance /= 2)
         value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
+}
+
+/* For values that are not negative, which order as their bits do. */
+__device__ inline float warp_max_magnitude(float value)
+{
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(value)));
+}
+
+__device__ inline float sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
 }
 
 __device__ inline float inverse_rms(float sum_of_squares, int count, float eps)

@@ -63,6 +63,16 @@ __device__ inline void pin(float (&d)[COUNT])
         asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int COUNT>
+__device__ inline void pin(uint32_t (&a)[COUNT][4])
+{
+#pragma unroll
+    for (auto &operand : a)
+        asm volatile(""
+                     : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]),
+                       "+r"(operand[3])::"memory");
+}
+
 /* Wgmma<N>::run<Type>(d, a, b, accumulate), with `a` a descriptor or four registers. */
 template <int N>
 struct Wgmma;

@@ -1,0 +1,335 @@
+/* The routed experts' products: MXFP4 weights at the FP8 rate.
+ *
+ * Shapes  A tile is 256 packed rows of one expert by a piece of its slots, over all of K.
+ * Launch  Persistent blocks of two warpgroups, which expand nibbles to E4M3 in registers and feed
+ *         them to the tensor cores as A, and a warp that fills the ring. Each tile takes the
+ *         narrowest N that holds its piece.
+ * Order   Each sum runs through K in one accumulator, in SlotRows' order, whatever N is.
+ * Bound   Memory up to about 110 rows an expert, then the tensor cores.
+ */
+#include "backend/cuda/experts.cuh"
+
+#include "backend/cuda/epilogue.cuh"
+#include "backend/cuda/ring.cuh"
+#include "backend/cuda/tuning.cuh"
+
+namespace fb
+{
+namespace
+{
+
+template <int WIDTH>
+struct Shared {
+    static constexpr int STAGES =
+        (PRODUCT_SHARED_BYTES - 2 * Turntable::BYTES - sizeof(RingBarriers)) /
+        (Bank::STAGE_BYTES + WIDTH * BLOCK_BYTES);
+
+    uint8_t rows[STAGES][WIDTH * BLOCK_BYTES];
+    uint8_t tables[2][Turntable::BYTES];
+    uint8_t weights[STAGES][Bank::STAGE_BYTES];
+    RingBarriers barriers;
+};
+
+/* The block's tiles. Blocks that would only shorten the last round stay out, so that the others
+ * share the bandwidth evenly to the end. */
+struct Tiles {
+    int index, end, step;
+
+    __device__ explicit Tiles(const BankProduct &p) : end(*p.routing.piece_count * p.bank.tiles)
+    {
+        step = ceil_div(end, max(ceil_div(end, int(gridDim.x)), 1));
+        index = int(blockIdx.x) < step ? blockIdx.x : end;
+    }
+};
+
+template <int WIDTH>
+struct Cursor {
+    const BankProduct &p;
+    Shared<WIDTH> &shared;
+    Tiles tiles;
+    int block;
+    uint32_t row_bytes;
+    const uint8_t *weights, *rows;
+    Keep keep;
+
+    __device__ Cursor(const BankProduct &product, Shared<WIDTH> &memory)
+        : p(product), shared(memory), tiles(product)
+    {
+        enter();
+    }
+
+    __device__ void enter()
+    {
+        if (done())
+            return;
+        Piece piece = p.routing.pieces[tiles.index / p.bank.tiles];
+        size_t tile = size_t(piece.expert) * p.bank.tiles + tiles.index % p.bank.tiles;
+
+        block = 0;
+        row_bytes = ceil_div(piece.count, 8) * 8 * BLOCK_BYTES;
+        weights = p.bank.blocks + tile * p.bank.k_blocks * Bank::STAGE_BYTES;
+        rows = p.in.values + size_t(piece.first_slot) * BLOCK_BYTES;
+        keep = piece.alone ? Keep::BRIEFLY : Keep::NORMALLY;
+    }
+
+    __device__ bool done() const
+    {
+        return tiles.index >= tiles.end;
+    }
+
+    __device__ void next()
+    {
+        weights += Bank::STAGE_BYTES;
+        rows += size_t(p.in.capacity) * BLOCK_BYTES;
+        if (++block == p.bank.k_blocks) {
+            tiles.index += tiles.step;
+            enter();
+        }
+    }
+
+    __device__ uint32_t bytes() const
+    {
+        return Bank::STAGE_BYTES + row_bytes;
+    }
+
+    __device__ void fetch_weights(int stage, Barrier &full) const
+    {
+        copy_bulk(shared_address(shared.weights[stage]), weights, Bank::STAGE_BYTES, full, keep);
+    }
+
+    __device__ void prefetch_weights() const
+    {
+        prefetch_to_l2(weights, Bank::STAGE_BYTES);
+    }
+
+    __device__ void fetch_rows(int stage, Barrier &full) const
+    {
+        copy_bulk(shared_address(shared.rows[stage]), rows, row_bytes, full);
+    }
+};
+
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors)
+{
+    uint32_t bytes;
+
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
+/* Expands one row's 32 nibbles into its half h of four steps' operands. The eight magnitudes under
+ * the exponent make a table of E4M3 codes, which the nibbles index. */
+__device__ inline void expand(uint4 nibbles, uint32_t exponent, int h, uint32_t (&a)[4][4])
+{
+    uint32_t low = 0x0C080000 + exponent * 0x08080800, high = 0x1C181410 + exponent * 0x08080808;
+    uint32_t words[] = {nibbles.x, nibbles.y, nibbles.z, nibbles.w};
+
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+        uint32_t word = words[step], magnitudes = word & 0x77777777;
+
+        a[step][h] = pick_bytes(low, high, magnitudes) | (word & 0x80808080);
+        a[step][2 + h] = pick_bytes(low, high, magnitudes >> 16) | (word << 4 & 0x80808080);
+    }
+}
+
+/* A slab's operands are expanded while the other slab's products run. The first block is apart from
+ * the loop: operands that a wait covers before anything has set them would hold their registers
+ * through the whole kernel. */
+template <int N, int WIDTH>
+__device__ __forceinline__ void accumulate(float (&d)[2][N / 2], Shared<WIDTH> &shared, Ring &ring,
+                                           int k_blocks)
+{
+    int thread = threadIdx.x, previous = 0;
+    uint32_t a[2][4][4];
+    auto run_block = [&](bool first) {
+        const uint8_t *stage = shared.weights[ring.stage];
+        const uint4 *nibbles =
+            reinterpret_cast<const uint4 *>(stage) + thread / 128 * 512 + thread % 128;
+        uint64_t tokens = tile_descriptor(shared_address(shared.rows[ring.stage]));
+
+        ring.wait_until_full();
+        uint32_t exponents = reinterpret_cast<const uint16_t *>(stage + Bank::VALUE_BYTES)[thread];
+#pragma unroll
+        for (int m = 0; m < 2; m++) {
+            uint4 rows[] = {nibbles[2 * m * 128], nibbles[(2 * m + 1) * 128]};
+
+            if (!first)
+                wgmma_wait<1>();
+            if (!first && m == 1)
+                ring.free(previous);
+#pragma unroll
+            for (int h = 0; h < 2; h++)
+                expand(rows[h], exponents >> 4 * (2 * m + h) & 15, h, a[m]);
+            pin(a[m]);
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < 4; step++)
+                Wgmma<N>::template run<E4m3>(d[m], a[m][step], tokens + 2 * step, true);
+            wgmma_commit();
+        }
+        previous = ring.stage;
+        ring.advance();
+    };
+
+    pin(d[0]);
+    pin(d[1]);
+    run_block(true);
+    for (int block = 1; block < k_blocks; block++)
+        run_block(false);
+    wgmma_wait<0>();
+    ring.free(previous);
+    pin(d[0]);
+    pin(d[1]);
+}
+
+template <int N, int WIDTH>
+__device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &shared, Ring &ring,
+                                         Turntable &table, Piece piece, int tile)
+{
+    const Bank &bank = p.bank;
+    int first_slab = tile * 4 + threadIdx.x / 128 * 2;
+    const float *scales =
+        bank.scales + (size_t(piece.expert) * bank.tiles * 4 + first_slab) * SLAB_ROWS;
+    float d[2][N / 2] = {};
+
+    /* Narrow tiles have the registers to ask for these early, and the most to gain by it. */
+    if constexpr (N > 64)
+        accumulate<N>(d, shared, ring, bank.k_blocks);
+    float scale[2][2] = {{scales[slab_row(0)], scales[slab_row(1)]},
+                         {scales[SLAB_ROWS + slab_row(0)], scales[SLAB_ROWS + slab_row(1)]}};
+    PerToken<N> in_scale(piece.count, [&](int i) { return p.in.scales[piece.first_slot + i]; });
+    PerToken<N> weight(piece.count,
+                       [&](int i) { return p.routing.weight_of_slot[piece.first_slot + i]; });
+    PerToken<N, int> out_row(piece.count, [&](int i) { return p.out_rows[piece.first_slot + i]; });
+    if constexpr (N <= 64)
+        accumulate<N>(d, shared, ring, bank.k_blocks);
+
+#pragma unroll
+    for (int m = 0; m < 2; m++) {
+        int first_channel = (first_slab + m) * slab_channels(bank.pairing);
+        auto sums = [&](int j, int i) {
+            float by = in_scale.of_column(j, i);
+
+            return float2{d[m][4 * j + i] * by * scale[m][0],
+                          d[m][4 * j + 2 + i] * by * scale[m][1]};
+        };
+        auto activate = [&](int j, int i) {
+            float2 sum = sums(j, i);
+
+            return float2{gated(sum.x, sum.y, p.limit, weight.of_column(j, i)), 0};
+        };
+        auto row = [&](int run, int within) {
+            return p.out + int64_t(out_row.at(run, within)) * bank.channels + first_channel;
+        };
+
+        if (bank.pairing == Pairing::GATED)
+            table.store<N, true>(piece.count, bank.channels - first_channel, activate, row);
+        else
+            table.store<N, false>(piece.count, bank.channels - first_channel, sums, row);
+    }
+}
+
+template <int N, int WIDTH>
+__device__ __forceinline__ void run_narrowest(const BankProduct &p, Shared<WIDTH> &shared,
+                                              Ring &ring, Turntable &table, Piece piece, int tile)
+{
+    if constexpr (N < WIDTH) {
+        if (piece.count > N)
+            return run_narrowest<N / 16 * 16 + 16>(p, shared, ring, table, piece, tile);
+    }
+    run_tile<N>(p, shared, ring, table, piece, tile);
+}
+
+/* The widest tiles need the registers of a third warpgroup, most of which is idle. */
+template <int WIDTH>
+constexpr int THREADS = WIDTH > 64 ? 384 : 288;
+
+template <int WIDTH>
+__global__ void __launch_bounds__(THREADS<WIDTH>, 1)
+    multiply_bank(Turn turn, const __grid_constant__ BankProduct p)
+{
+    extern __shared__ __align__(1024) uint8_t memory[];
+    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
+    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES};
+    int warp = warp_index();
+
+    shared.barriers.init(8);
+    if (warp >= 8) {
+        if constexpr (WIDTH > 64)
+            give_registers<40>();
+        if (warp == 8 && elect_one())
+            fill(turn, ring, Cursor<WIDTH>(p, shared), p.ahead);
+    } else {
+        if constexpr (WIDTH > 64)
+            take_registers<232>();
+        Turntable table = {shared.tables[warp / 4], 1 + warp / 4};
+        Tiles tiles(p);
+
+        turn.wait();
+        turn.release();
+        for (; tiles.index < tiles.end; tiles.index += tiles.step) {
+            Piece piece = p.routing.pieces[tiles.index / p.bank.tiles];
+
+            piece.count = __shfl_sync(ALL_LANES, piece.count, 0);
+            run_narrowest<8>(p, shared, ring, table, piece, tiles.index % p.bank.tiles);
+        }
+    }
+}
+
+/* One block an outlier channel and one warp a slot, in plain fp32. */
+__global__ void redo_outliers(Turn turn, const __grid_constant__ BankProduct p)
+{
+    const Bank &bank = p.bank;
+    int2 outlier = bank.outliers[blockIdx.x];
+    int cols = 128 * bank.k_blocks, lane = threadIdx.x % 32;
+
+    turn.wait();
+    int2 slots = p.routing.expert_slots[outlier.x];
+    for (int slot = slots.x + threadIdx.x / 32; slot < slots.x + slots.y; slot += blockDim.x / 32) {
+        auto sum = [&](int side) {
+            const uint8_t *record =
+                bank.records + (size_t(blockIdx.x) * bank.sides() + side) * bank.record_bytes();
+            float total = 0;
+
+            for (int col = lane; col < cols; col += 32)
+                total = fmaf(fb_e2m1_decode(record[col / 2] >> col % 2 * 4) *
+                                 fb_e8m0_decode(record[cols / 2 + col / 32]),
+                             unpack_e4m3(*p.in.at(slot, col)).x, total);
+            return warp_sum(total) * p.in.scales[slot];
+        };
+        float result = bank.pairing == Pairing::GATED
+                           ? gated(sum(0), sum(1), p.limit, p.routing.weight_of_slot[slot])
+                           : sum(0);
+
+        if (lane == 0)
+            p.out[int64_t(p.out_rows[slot]) * bank.channels + outlier.y] = result;
+    }
+}
+
+template <int WIDTH>
+void launch_width(Device &d, const char *name, const BankProduct &p)
+{
+    launch(d, name, multiply_bank<WIDTH>, {d.sm_count, THREADS<WIDTH>, sizeof(Shared<WIDTH>)}, p);
+}
+
+} // namespace
+
+int expert_tile_width(int rows, int top, int experts)
+{
+    if (tuning("EW", 0))
+        return tuning("EW", 0);
+    return rows <= 32 ? 16 : rows * top <= 36 * experts ? 64 : 160;
+}
+
+void run_bank(Device &d, const char *name, const BankProduct &p)
+{
+    if (p.routing.width == 16)
+        launch_width<16>(d, name, p);
+    else if (p.routing.width == 64)
+        launch_width<64>(d, name, p);
+    else
+        launch_width<160>(d, name, p);
+    launch(d, "expert outliers", redo_outliers, {p.bank.outlier_count, 256}, p);
+}
+
+} // namespace fb

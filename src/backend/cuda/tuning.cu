@@ -1,0 +1,2 @@
+#include "backend/cuda/tuning.cuh"
+int fb_tuning_epoch;
