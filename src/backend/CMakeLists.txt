@@ -11,3 +11,5 @@ if(FINBACK_CUDA)
 else()
   target_sources(fb_backend PRIVATE without_cuda.c)
 endif()
+
+add_subdirectory(fixture)
