@@ -20,6 +20,7 @@ struct Loader;
 struct Device : fb_backend {
     int sm_count;
     cudaStream_t stream; /* The queue of operations. */
+    bool after_product;  /* Whether its latest kernel is a product: see Turn. */
 
     /* Any operation's scratch, until the next operation has passed its wait. */
     uint8_t *workspace;
@@ -166,11 +167,11 @@ void norm(fb_backend *, const fb_norm_op *);
 void mix(fb_backend *, const fb_mix_op *);
 void unpack(fb_backend *, const fb_unpack_op *);
 void engram(fb_backend *, const fb_engram_op *);
-PENDING void latents(fb_backend *, const fb_latents_op *);
-PENDING void compress(fb_backend *, const fb_compress_op *);
-PENDING void index_keys(fb_backend *, const fb_index_keys_op *);
-PENDING void select(fb_backend *, const fb_select_op *);
-PENDING void attend(fb_backend *, const fb_attend_op *);
+void latents(fb_backend *, const fb_latents_op *);
+void compress(fb_backend *, const fb_compress_op *);
+void index_keys(fb_backend *, const fb_index_keys_op *);
+void select(fb_backend *, const fb_select_op *);
+void attend(fb_backend *, const fb_attend_op *);
 void moe(fb_backend *, const fb_moe_op *);
 PENDING void dense_attend(fb_backend *, const fb_dense_attend_op *);
 PENDING void sample(fb_backend *, const fb_sample_op *);

@@ -54,6 +54,7 @@ void launch_untyped(Device &d, const char *name, const void *kernel, const Grid 
         config.numAttrs = 2;
     }
     prepare(d, name, kernel);
+    d.after_product = false;
     check(d, cudaLaunchKernelExC(&config, kernel, args), name);
 }
 

@@ -436,6 +436,7 @@ void run_products(Device &d, const char *name, const fb_product *products, int c
     all.ahead = tuning("AHEAD", 0) / all.slabs;
     launch(d, name, width.kernel,
            {blocks, 128 * all.slabs + 32, all.stages * stage_bytes + fixed_bytes}, all);
+    d.after_product = true;
 }
 
 void products(fb_backend *backend, const fb_product *list, int32_t count)

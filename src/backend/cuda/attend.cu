@@ -1,0 +1,28 @@
+/* Sparse attention: checks the counts, and picks the kernels for the number of rows. */
+#include "backend/cuda/attend.cuh"
+#include "backend/cuda/tuning.cuh"
+
+namespace fb
+{
+
+void attend(fb_backend *backend, const fb_attend_op *op)
+{
+    using namespace attention;
+    /* Two blocks of the split kernels fit a multiprocessor. Beyond that, whole rows are faster. */
+    const int MOST_SPLIT_ROWS = tuning("SPLIT", 30);
+    Device &d = device(backend);
+
+    if (op->queries.cols > HEADS * FB_HEAD_DIM)
+        return fail(d, FB_INVALID,
+                    "num_attention_heads is %d, and the CUDA back end takes at most %d",
+                    op->queries.cols / FB_HEAD_DIM, HEADS);
+    if (op->ratio && op->selection.cols > SELECTED_TILES * TILE)
+        return fail(d, FB_INVALID, "index_topk is %d, and the CUDA back end takes at most %d",
+                    op->selection.cols, SELECTED_TILES * TILE);
+    if (op->rows.count > std::min(MOST_SPLIT_ROWS, d.sm_count))
+        attend_whole_rows(d, *op, d.after_product);
+    else if (op->rows.count > 0)
+        attend_split_rows(d, *op, d.after_product);
+}
+
+} // namespace fb

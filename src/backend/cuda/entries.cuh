@@ -1,0 +1,155 @@
+/* V4.1's cache entries on the device: where they lie, their RoPE, and widening them to bf16. */
+#pragma once
+
+#include "backend/cuda/kernel.cuh"
+
+namespace fb
+{
+
+constexpr int WINDOW_ENTRY_BYTES = FB_HEAD_DIM + FB_HEAD_DIM / 32;
+constexpr int GLOBAL_ENTRY_BYTES = FB_HEAD_DIM / 2 + FB_HEAD_DIM / 16;
+constexpr int KEY_CODE_BYTES = FB_INDEX_DIM / 2, KEY_SCALE_BYTES = FB_INDEX_DIM / 32;
+
+/* Ratios are 1 or 2, so dividing by one is a shift. */
+__host__ __device__ constexpr int over_ratio(int count, int ratio)
+{
+    return count >> (ratio - 1);
+}
+
+/* The page that holds a position, from the table that starts at tables[table]. */
+__device__ inline int page_of(const fb_rows &rows, int table, int position)
+{
+    return rows.tables[table + int(unsigned(position) / FB_PAGE_TOKENS)];
+}
+
+__device__ inline uint8_t *window_entry(const fb_cache &cache, int page, int position)
+{
+    return cache.base + page * cache.page_bytes +
+           unsigned(position) % FB_PAGE_TOKENS * WINDOW_ENTRY_BYTES;
+}
+
+/* The place in its page of the entry that covers a position. */
+__device__ inline int place_of(int position, int ratio)
+{
+    return over_ratio(unsigned(position) % FB_PAGE_TOKENS, ratio);
+}
+
+__device__ inline uint8_t *global_entry(const fb_cache &cache, int page, int place)
+{
+    return cache.base + page * cache.page_bytes + place * GLOBAL_ENTRY_BYTES;
+}
+
+struct IndexKey {
+    uint8_t *codes, *scales;
+
+    __device__ IndexKey(const fb_cache &cache, int ratio, int page, int place)
+    {
+        uint8_t *start = cache.base + page * cache.page_bytes;
+
+        codes = start + place * KEY_CODE_BYTES;
+        scales =
+            start + over_ratio(FB_PAGE_TOKENS, ratio) * KEY_CODE_BYTES + place * KEY_SCALE_BYTES;
+    }
+};
+
+/* One position's RoPE, held by a whole warp: lane i has the turn of pair i. */
+struct Rope {
+    float2 turn;
+
+    __device__ Rope(int position, const float *frequencies)
+        : turn(rope_turn(position, frequencies[threadIdx.x % 32]))
+    {
+    }
+
+    __device__ Rope inverse() const
+    {
+        Rope other = *this;
+
+        other.turn.y = -turn.y;
+        return other;
+    }
+
+    /* Turns two bf16 channels as pair `index`, or leaves them if it is negative. All lanes call. */
+    __device__ uint32_t apply(uint32_t pair, int index) const
+    {
+        float cosine = __shfl_sync(ALL_LANES, turn.x, index);
+        float sine = __shfl_sync(ALL_LANES, turn.y, index);
+        float2 x = unpack_bf16(pair);
+
+        return index < 0 ? pair : pack_bf16(x.x * cosine - x.y * sine, x.x * sine + x.y * cosine);
+    }
+
+    /* The same for a chunk of 8 channels; the rotated channels are chunks 0 to 7. */
+    __device__ uint4 apply(uint4 pairs, int chunk) const
+    {
+        return {apply(pairs.x, 4 * chunk), apply(pairs.y, 4 * chunk + 1),
+                apply(pairs.z, 4 * chunk + 2), apply(pairs.w, 4 * chunk + 3)};
+    }
+};
+
+/* Widening needs no conversion instruction. A code's bits, moved to the low end of a bf16's
+ * exponent and the top of its mantissa, read as the code's value times 2^-126 (E2M1) or 2^-120
+ * (E4M3), subnormals included. One exact product then undoes that and applies the scale. So that
+ * the factor is itself a finite bf16, widened values are SHRINK times too small. */
+constexpr int SHRINK_BITS = 16;
+constexpr float SHRINK = 1 << SHRINK_BITS;
+constexpr int E2M1_LIFT = 126 - SHRINK_BITS, E4M3_LIFT = 120 - SHRINK_BITS;
+
+__device__ inline uint32_t multiply_bf16(uint32_t a, uint32_t b)
+{
+    uint32_t pair;
+
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+/* Unlike __byte_perm, a selector digit of 8 or more gives its byte's sign in all eight bits. */
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector)
+{
+    uint32_t word;
+
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+    return word;
+}
+
+/* A float that is exact in bf16, in both halves of a word. */
+__device__ inline uint32_t twice_bf16(float value)
+{
+    return __byte_perm(__float_as_uint(value), 0, 0x3232);
+}
+
+/* The factor for an E8M0 scale. */
+__device__ inline uint32_t power_factor(uint32_t code, int lift)
+{
+    return (code + lift) * 0x00800080;
+}
+
+/* Two E2M1 codes that stand alone, SHIFT bits up in each half of a word. */
+template <int SHIFT = 0>
+__device__ inline uint32_t widen_e2m1(uint32_t codes, uint32_t factor)
+{
+    return multiply_bf16(codes * (0x1040 >> SHIFT) & 0x81C081C0, factor);
+}
+
+/* Eight E2M1 codes, in order. */
+__device__ inline uint4 widen_e2m1_word(uint32_t codes, uint32_t factor)
+{
+    uint32_t even = codes & 0x0F0F0F0F, odd = codes >> 4 & 0x0F0F0F0F;
+    auto pair = [&](int i) {
+        return widen_e2m1(permute_bytes(even, odd, 0x8480 + 0x0101 * i), factor);
+    };
+
+    return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+/* Eight E4M3 codes, in order. */
+__device__ inline uint4 widen_e4m3_words(uint32_t first, uint32_t second, uint32_t factor)
+{
+    auto pair = [&](uint32_t codes, uint32_t selector) {
+        return multiply_bf16(permute_bytes(codes, 0, selector) << 4 & 0x87F087F0, factor);
+    };
+
+    return {pair(first, 0x9180), pair(first, 0xB3A2), pair(second, 0x9180), pair(second, 0xB3A2)};
+}
+
+} // namespace fb
