@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "backend/formats.h"
 #include "backend/tensor.h"
 
 /* out[row] = the table's row tokens[row], repeated to fill out's columns. The table is bf16. */
@@ -160,13 +161,32 @@ typedef struct {
 
 /* Dense attention with grouped keys and values. Normalises each head of q and k where there are
  * weights, turns channel i with i + head_dim / 2, stores k and v, and attends to all positions up
- * to the row's own. A page holds [key or value][kv head][position][channel]. */
+ * to the row's own. A page holds [key or value][kv head][position][channel].
+ *
+ * With grid_cols, the rows are instead all the patches of one image, at positions from 0 in reading
+ * order, and each attends to all of them. */
 typedef struct {
     fb_rows rows;
-    int32_t head_dim;
+    int32_t head_dim; /* 32, 64 or 128 */
+    int32_t grid_cols;
     fb_tensor q, k, v; /* FB_BF16; may be overwritten */
     const float *q_norm, *k_norm, *frequencies;
     float eps;
     fb_cache cache;
     fb_tensor out; /* FB_BF16 */
 } fb_dense_attend_op;
+
+/* How many positions a row attends to. */
+FB_INLINE int32_t fb_dense_seen(const fb_dense_attend_op *op, int32_t position)
+{
+    return op->grid_cols ? op->rows.count : position + 1;
+}
+
+/* In an image, half of a head's pairs turn by the patch's row, and the rest by its column. */
+FB_INLINE int32_t fb_dense_rope_position(const fb_dense_attend_op *op, int32_t position,
+                                         int32_t pair)
+{
+    if (!op->grid_cols)
+        return position;
+    return pair < op->head_dim / 4 ? position / op->grid_cols : position % op->grid_cols;
+}

@@ -93,7 +93,7 @@ static void configure(fb_model *model, fb_config *config)
     m->dim = fb_config_width(config, "hidden_size");
     m->hidden_dim = fb_config_width(config, "intermediate_size");
     m->layer_count = fb_config_int(config, "num_hidden_layers", 1, FB_MAX_LAYERS);
-    m->heads = fb_config_int(config, "num_attention_heads", 1, 256);
+    m->heads = fb_config_int(config, "num_attention_heads", 1, 128);
     m->kv_heads = fb_config_int_or(config, "num_key_value_heads", 1, m->heads, m->heads);
     fb_config_expect(config, "num_key_value_heads", m->heads % m->kv_heads == 0,
                      "a divisor of num_attention_heads");

@@ -181,7 +181,9 @@ static void store_dense(const fb_cpu *cpu, const void *context, int64_t row, uin
     int32_t position = op->rows.device[row].position, dim = op->head_dim;
     fb_cpu_turn *turns = (fb_cpu_turn *)scratch;
 
-    fb_cpu_turns(turns, op->frequencies, dim / 2, position);
+    for (int32_t pair = 0; pair < dim / 2; pair += dim / 4)
+        fb_cpu_turns(turns + pair, op->frequencies + pair, dim / 4,
+                     fb_dense_rope_position(op, position, pair));
     turn_heads(cpu, op, fb_cpu_row(op->q, row), op->q.cols, op->q_norm, turns);
     turn_heads(cpu, op, fb_cpu_row(op->k, row), op->k.cols, op->k_norm, turns);
     for (int half = 0; half < 2; half++) {
@@ -208,20 +210,21 @@ static void attend_dense(const fb_cpu *cpu, const void *context, int64_t task, u
     int32_t offset = (int32_t)(task % plan->parts) * plan->task_heads;
     int32_t heads = FB_MIN(plan->task_heads, plan->group - offset);
     int32_t first_col = (kv_head * plan->group + offset) * dim;
+    int32_t seen = fb_dense_seen(op, position + rows - 1);
     queries q = start_queries(cpu->path->narrow, rows * heads, dim, scratch);
 
     for (int32_t i = 0; i < q.count; i++)
         q.multiplier->pack(q.packed + i * q.query_bytes,
                            fb_cpu_row(op->q, row + i / heads) + first_col + i % heads * dim, dim);
-    for (int32_t first = 0; first <= position; first += FB_PAGE_TOKENS) {
-        int32_t count = FB_MIN(FB_PAGE_TOKENS, position + rows - first);
+    for (int32_t first = 0; first < seen; first += FB_PAGE_TOKENS) {
+        int32_t count = FB_MIN(FB_PAGE_TOKENS, seen - first);
         fb_cpu_panel keys =
             fb_cpu_dense_panel(DENSE_FORMAT, dense_entries(op, row, 0, kv_head, first), count, dim);
         fb_cpu_panel values =
             fb_cpu_dense_panel(DENSE_FORMAT, dense_entries(op, row, 1, kv_head, first), count, dim);
 
         score(&q, &keys);
-        if (first + FB_PAGE_TOKENS <= position) {
+        if (first + count <= fb_dense_seen(op, position)) {
             absorb(cpu, &q, 0, q.count, &values);
             continue;
         }
@@ -246,7 +249,7 @@ void fb_cpu_dense_attend(fb_cpu *cpu, const fb_dense_attend_op *op)
         if (!i || rows[i].pages != rows[i - 1].pages ||
             rows[i].position != rows[i - 1].position + 1 || rows[i].position % RUN_ROWS == 0)
             runs[count++] = i;
-        positions += rows[i].position + 1;
+        positions += fb_dense_seen(op, rows[i].position);
     }
     runs[count] = op->rows.count;
     plan.task_heads = heads_a_task(cpu, plan.group, (int64_t)count * plan.kv_heads);

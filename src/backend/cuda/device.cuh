@@ -173,7 +173,7 @@ void index_keys(fb_backend *, const fb_index_keys_op *);
 void select(fb_backend *, const fb_select_op *);
 void attend(fb_backend *, const fb_attend_op *);
 void moe(fb_backend *, const fb_moe_op *);
-PENDING void dense_attend(fb_backend *, const fb_dense_attend_op *);
+void dense_attend(fb_backend *, const fb_dense_attend_op *);
 PENDING void sample(fb_backend *, const fb_sample_op *);
 
 } // namespace fb
