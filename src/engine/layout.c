@@ -1,0 +1,334 @@
+#include "engine/layout.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/system.h"
+#include "engine/scheduler.h"
+
+#define GIB ((uint64_t)1 << 30)
+#define GB(bytes) ((double)(bytes) / 1e9)
+
+#define DEFAULT_UTILIZATION 0.95
+#define GPU_MARGIN_BYTES GIB /* For kernels, and the rounding of each allocation. */
+#define CPU_CACHE_BYTES (4 * GIB)
+#define HOST_CACHE_BYTES (4 * GIB)
+
+enum {
+    GPU_SEQUENCES = 256,
+    GPU_ROWS = 8192,
+    CPU_SEQUENCES = 16,
+    CPU_ROWS = 512,
+    MOST_SEQUENCES = 1 << 16,
+    MOST_ROWS = 1 << 20,
+    MOST_BLOCKS = 1 << 26,
+    MOST_TABLE_PAGES = 1 << 28,
+    SCORING_ROWS = 256, /* The fewest logit rows, so that scoring a prompt is not slow. */
+    ADJUSTMENTS_A_SEQUENCE = 2048,
+    STORE_BLOCKS = 4, /* The fewest host blocks of a kind: the store's entries pass through them. */
+};
+
+fb_status fb_locate_model(const fb_options *options, bool refresh, fb_hub_model **out,
+                          fb_error *err)
+{
+    return fb_hub_open(options->model ? options->model : FB_DEFAULT_MODEL,
+                       &(fb_hub_options){options->revision, refresh}, out, err);
+}
+
+fb_status fb_open_device(const fb_options *options, fb_backend **out, fb_error *err)
+{
+    fb_status status;
+
+    *out = NULL;
+    switch (options->device) {
+    case FB_DEVICE_CUDA:
+        return fb_cuda_open(out, err);
+    case FB_DEVICE_CPU:
+        return fb_cpu_open(options->threads, out, err);
+    case FB_DEVICE_AUTO:
+        if (!fb_gpu_present())
+            return fb_cpu_open(options->threads, out, err);
+        status = fb_cuda_open(out, err);
+        if (status != FB_OK)
+            fb_error_prefix(err, "a GPU is present but unusable (--device cpu runs without it)");
+        return status;
+    }
+    return fb_fail(err, FB_INVALID, "device: found %d, expected an fb_device", options->device);
+}
+
+static fb_status check_count(const char *name, int32_t value, int32_t most, fb_error *err)
+{
+    return value >= 0 && value <= most
+               ? FB_OK
+               : fb_fail(err, FB_INVALID, "%s: found %d, expected 1 to %d", name, value, most);
+}
+
+static fb_status check_options(const fb_options *options, const fb_model_info *info, fb_error *err)
+{
+    FB_TRY(check_count("max_model_len", options->max_model_len, info->max_positions, err));
+    FB_TRY(check_count("max_num_seqs", options->max_num_seqs, MOST_SEQUENCES, err));
+    FB_TRY(check_count("max_num_batched_tokens", options->max_num_batched_tokens, MOST_ROWS, err));
+    FB_TRY(
+        check_count("num_speculative_tokens", options->num_speculative_tokens, FB_MAX_DRAFTS, err));
+    if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
+        return fb_fail(err, FB_INVALID, "gpu_memory_utilization: found %g, expected 0 to 1",
+                       options->gpu_memory_utilization);
+    if (options->kv_store && options->no_prefix_caching)
+        return fb_fail(err, FB_INVALID, "kv_store: needs prefix caching, which is turned off");
+    return FB_OK;
+}
+
+static uint64_t left_of(uint64_t bytes, uint64_t taken)
+{
+    return bytes > taken ? bytes - taken : 0;
+}
+
+static int32_t blocks_in(uint64_t bytes, size_t block_bytes)
+{
+    return block_bytes ? (int32_t)FB_MIN(bytes / block_bytes, MOST_BLOCKS) : 0;
+}
+
+static uint64_t bytes_of(const fb_model_info *info, const int32_t blocks[FB_BLOCK_KINDS])
+{
+    return (uint64_t)blocks[FB_PAGES] * info->page_bytes +
+           (uint64_t)blocks[FB_WINDOWS] * info->window_page_bytes;
+}
+
+static uint64_t offered_bytes(const fb_options *options, fb_backend *backend)
+{
+    double share =
+        options->gpu_memory_utilization ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
+    size_t free_bytes, total_bytes;
+
+    backend->memory(backend, &free_bytes, &total_bytes);
+    if (backend->is_host)
+        return free_bytes;
+    return left_of(free_bytes, FB_MAX((uint64_t)((1 - share) * total_bytes), GPU_MARGIN_BYTES));
+}
+
+/* Derives the step's limits from the plan's three, and measures the model under them. */
+static fb_status measure(fb_layout *layout, const char *folder, fb_error *err)
+{
+    fb_plan *plan = &layout->plan;
+    int32_t spans = plan->max_num_seqs, rows = plan->max_num_batched_tokens;
+    int64_t table_pages = (int64_t)spans * FB_CEIL_DIV(plan->max_model_len, FB_PAGE_TOKENS);
+    int32_t logit_rows = FB_MAX(spans * (1 + layout->max_drafts), SCORING_ROWS);
+    fb_model_footprint footprint;
+
+    if (table_pages > MOST_TABLE_PAGES)
+        return fb_fail(err, FB_INVALID, "max_num_seqs: %d is too many for a context of %d", spans,
+                       plan->max_model_len);
+    layout->limits = (fb_model_limits){
+        .rows = rows,
+        .spans = spans,
+        .logit_rows = FB_MIN(logit_rows, rows),
+        .positions = plan->max_model_len,
+        .table_pages = (int32_t)table_pages,
+        .adjustments = layout->info.vocab_size + spans * ADJUSTMENTS_A_SEQUENCE,
+        .drafts = layout->max_drafts > 0,
+    };
+    FB_TRY(fb_model_measure(folder, &layout->limits, !plan->on_gpu, &footprint, err));
+    plan->weight_bytes = footprint.weight_bytes;
+    plan->activation_bytes = footprint.activation_bytes;
+    plan->table_bytes = footprint.host_bytes;
+    return FB_OK;
+}
+
+/* What the scheduler needs to run the longest sequence. */
+static void take_least_blocks(fb_layout *layout)
+{
+    layout->device_blocks[FB_PAGES] = FB_CEIL_DIV(layout->plan.max_model_len, FB_PAGE_TOKENS);
+    layout->device_blocks[FB_WINDOWS] =
+        layout->info.window_page_bytes ? FB_MIN_WINDOWS(layout->plan.max_num_seqs) : 0;
+}
+
+/* A GPU's cache takes all that is left. The CPU's memory is shared with other programs. */
+static uint64_t cache_budget(const fb_options *options, fb_layout *layout)
+{
+    const fb_plan *plan = &layout->plan;
+    uint64_t left = left_of(plan->device_bytes, plan->weight_bytes + plan->activation_bytes);
+
+    if (options->cache_bytes || plan->on_gpu)
+        return options->cache_bytes ? options->cache_bytes : left;
+    take_least_blocks(layout);
+
+    uint64_t least = bytes_of(&layout->info, layout->device_blocks);
+
+    return FB_MIN(FB_MAX(least, CPU_CACHE_BYTES),
+                  options->max_model_len && least > left / 2 ? FB_MIN(least, left) : left / 2);
+}
+
+/* Lowers the limits that were left to us until the cache holds them. */
+static void fit_limits(const fb_options *options, fb_layout *layout, uint64_t budget)
+{
+    const fb_model_info *info = &layout->info;
+    fb_plan *plan = &layout->plan;
+    int32_t places = blocks_in(budget / 2, FB_OWNED_WINDOWS(1) * info->window_page_bytes);
+
+    if (!options->max_num_seqs && places > 0)
+        plan->max_num_seqs = FB_MIN(plan->max_num_seqs, places);
+
+    uint64_t windows = (uint64_t)FB_MIN_WINDOWS(plan->max_num_seqs) * info->window_page_bytes;
+    int64_t tokens =
+        (int64_t)blocks_in(left_of(budget, windows), info->page_bytes) * FB_PAGE_TOKENS;
+
+    if (!options->max_model_len && tokens > 0)
+        plan->max_model_len = (int32_t)FB_MIN(plan->max_model_len, tokens);
+}
+
+/* Beyond the least, window pages serve a whole chunk and the drafts, and then keep snapshots. */
+static void share_cache(const fb_options *options, fb_layout *layout, uint64_t budget)
+{
+    const fb_model_info *info = &layout->info;
+    int32_t *blocks = layout->device_blocks;
+    int32_t working = layout->limits.rows / FB_PAGE_TOKENS + layout->limits.spans / 4 + 1;
+
+    take_least_blocks(layout);
+
+    uint64_t spare = left_of(budget, bytes_of(info, blocks));
+    int32_t snapshots =
+        options->no_prefix_caching ? 0 : blocks_in(spare / 4, info->window_page_bytes);
+
+    blocks[FB_WINDOWS] +=
+        FB_MIN(working + snapshots, blocks_in(spare / 2, info->window_page_bytes));
+    blocks[FB_PAGES] += blocks_in(left_of(budget, bytes_of(info, blocks)), info->page_bytes);
+    layout->plan.cache_bytes = bytes_of(info, blocks);
+    layout->plan.cache_tokens = (int64_t)blocks[FB_PAGES] * FB_PAGE_TOKENS;
+}
+
+static void share_host_cache(const fb_options *options, fb_layout *layout)
+{
+    const fb_model_info *info = &layout->info;
+    int32_t *blocks = layout->host_blocks, least = options->kv_store ? STORE_BLOCKS : 0;
+    uint64_t budget = options->host_cache_bytes;
+
+    if (options->no_prefix_caching)
+        return;
+    if (!budget && (layout->plan.on_gpu || options->kv_store))
+        budget = FB_MIN(layout->plan.host_bytes / 8,
+                        layout->plan.on_gpu ? HOST_CACHE_BYTES : HOST_CACHE_BYTES / 8);
+    if (info->window_page_bytes)
+        blocks[FB_WINDOWS] = FB_MAX(blocks_in(budget / 3, info->window_page_bytes), least);
+    blocks[FB_PAGES] =
+        FB_MAX(blocks_in(left_of(budget, bytes_of(info, blocks)), info->page_bytes), least);
+    layout->plan.host_cache_bytes = bytes_of(info, blocks);
+}
+
+static void judge(const fb_options *options, fb_plan *plan)
+{
+    char *reason = plan->reason;
+    size_t size = sizeof plan->reason;
+
+    if (plan->weight_bytes + plan->activation_bytes + plan->cache_bytes > plan->device_bytes)
+        snprintf(reason, size,
+                 "%.1f GB of weights, %.1f GB of activations and %.1f GB of cache for a context of "
+                 "%d exceed the %.1f GB that %s offers",
+                 GB(plan->weight_bytes), GB(plan->activation_bytes), GB(plan->cache_bytes),
+                 plan->max_model_len, GB(plan->device_bytes), plan->device);
+    else if (options->cache_bytes && plan->cache_bytes > options->cache_bytes)
+        snprintf(reason, size,
+                 "a context of %d and %d sequences need %.3g GB of cache, and it is set to %.3g GB",
+                 plan->max_model_len, plan->max_num_seqs, GB(plan->cache_bytes),
+                 GB(options->cache_bytes));
+    else if (plan->host_cache_bytes > plan->host_bytes)
+        snprintf(reason, size, "a host cache of %.1f GB exceeds the host's %.1f GB",
+                 GB(plan->host_cache_bytes), GB(plan->host_bytes));
+    else if (plan->download_bytes > plan->disk_free_bytes)
+        snprintf(reason, size, "%.1f GB to download exceed the %.1f GB free on disk",
+                 GB(plan->download_bytes), GB(plan->disk_free_bytes));
+    plan->fits = !*reason;
+}
+
+static void choose_limits(const fb_options *options, fb_layout *layout)
+{
+    fb_plan *plan = &layout->plan;
+    int32_t sequences = plan->on_gpu ? GPU_SEQUENCES : CPU_SEQUENCES;
+    int32_t rows = plan->on_gpu ? GPU_ROWS : CPU_ROWS;
+    int32_t drafts =
+        options->num_speculative_tokens ? options->num_speculative_tokens : FB_MAX_DRAFTS;
+
+    sequences = options->max_num_seqs ? options->max_num_seqs : sequences;
+    rows =
+        options->max_num_batched_tokens ? options->max_num_batched_tokens : FB_MAX(rows, sequences);
+    plan->max_num_batched_tokens = rows;
+    plan->max_num_seqs = FB_MIN(sequences, rows);
+    plan->max_model_len =
+        options->max_model_len ? options->max_model_len : layout->info.max_positions;
+    layout->max_drafts = FB_MIN(drafts, layout->info.draft_length);
+}
+
+fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_backend *backend,
+                         fb_layout *out, fb_error *err)
+{
+    const char *folder = fb_hub_folder(hub);
+    fb_plan *plan = &out->plan;
+
+    *out = (fb_layout){.plan = {
+                           .on_gpu = !backend->is_host,
+                           .download_bytes = options->dummy_weights ? 0 : fb_hub_missing_bytes(hub),
+                           .device_bytes = offered_bytes(options, backend),
+                           .host_bytes = fb_system_resources().memory_available_bytes,
+                       }};
+    snprintf(plan->device, sizeof plan->device, "%s", backend->name);
+    FB_TRY(fb_system_free_disk(folder, &plan->disk_free_bytes, err));
+    FB_TRY(fb_model_describe(folder, !options->no_speculation, &out->info, err));
+    FB_TRY(check_options(options, &out->info, err));
+    choose_limits(options, out);
+    FB_TRY(measure(out, folder, err));
+
+    uint64_t budget = cache_budget(options, out);
+
+    fit_limits(options, out, budget);
+    FB_TRY(measure(out, folder, err));
+    share_cache(options, out, budget);
+    share_host_cache(options, out);
+    judge(options, plan);
+    return FB_OK;
+}
+
+fb_status fb_make_plan(const fb_options *options, fb_plan *out, fb_error *err)
+{
+    fb_hub_model *hub = NULL;
+    fb_backend *backend;
+    fb_layout layout = {0};
+    fb_status status;
+
+    FB_TRY(fb_open_device(options, &backend, err));
+    status = fb_locate_model(options, false, &hub, err);
+    if (status == FB_OK)
+        status = fb_layout_make(options, hub, backend, &layout, err);
+    *out = layout.plan;
+    fb_hub_close(hub);
+    backend->close(backend);
+    return status;
+}
+
+static fb_status pull(const fb_options *options, fb_hub_model *hub, char **folder, fb_error *err)
+{
+    uint64_t free_bytes;
+
+    FB_TRY(fb_system_free_disk(fb_hub_folder(hub), &free_bytes, err));
+    if (fb_hub_missing_bytes(hub) > free_bytes)
+        return fb_fail(err, FB_IO, "%s: %.1f GB to download exceed the %.1f GB free on disk",
+                       fb_hub_folder(hub), GB(fb_hub_missing_bytes(hub)), GB(free_bytes));
+    FB_TRY(fb_hub_download(hub, options->progress, options->context, err));
+    if (folder)
+        *folder = strdup(fb_hub_folder(hub));
+    return folder && !*folder ? fb_fail(err, FB_NO_MEMORY, "no memory for a folder's name") : FB_OK;
+}
+
+fb_status fb_pull(const fb_options *options, char **folder, fb_error *err)
+{
+    fb_hub_model *hub;
+
+    if (folder)
+        *folder = NULL;
+    FB_TRY(fb_locate_model(options, true, &hub, err));
+
+    fb_status status = pull(options, hub, folder, err);
+
+    fb_hub_close(hub);
+    return status;
+}

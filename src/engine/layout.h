@@ -1,0 +1,24 @@
+/* From the options to a model's folder, a device, and how the memory is shared out. */
+#pragma once
+
+#include "checkpoint/hub.h"
+#include "engine/tiers.h"
+#include "model/model.h"
+
+typedef struct {
+    fb_plan plan;
+    fb_model_info info;
+    fb_model_limits limits;
+    int32_t max_drafts;
+    int32_t device_blocks[FB_BLOCK_KINDS], host_blocks[FB_BLOCK_KINDS];
+} fb_layout;
+
+/* The first stage of a download. */
+fb_status fb_locate_model(const fb_options *options, bool refresh, fb_hub_model **out,
+                          fb_error *err);
+
+fb_status fb_open_device(const fb_options *options, fb_backend **out, fb_error *err);
+
+/* A model that does not fit is no failure: see the plan. */
+fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_backend *backend,
+                         fb_layout *out, fb_error *err);
