@@ -18,6 +18,7 @@ int cli_tokenize(int argc, char **argv);
 int cli_grammar(int argc, char **argv);
 int cli_pull(int argc, char **argv);
 int cli_plan(int argc, char **argv);
+int cli_bench(int argc, char **argv);
 
 /* ---- options.c ---- */
 

@@ -12,6 +12,7 @@ typedef struct {
 
 static const command commands[] = {
     {"grammar", "Compile a constraint, and try a text against it", cli_grammar},
+    {"bench", "Time decoding, prefill, speculation and the cache", cli_bench},
     {0},
 };
 
