@@ -119,10 +119,15 @@ FB_INLINE uint64_t fb_noise_mix64(uint64_t z)
     return z ^ z >> 31;
 }
 
+/* MurmurHash3's finaliser, without its first and last steps. */
 FB_INLINE uint32_t fb_noise_mix32(uint32_t z)
 {
-    z = (z ^ z >> 16) * 0x85EBCA6Bu;
-    z = (z ^ z >> 13) * 0xC2B2AE35u;
+    z *= 0x85EBCA6Bu;
+    return (z ^ z >> 13) * 0xC2B2AE35u;
+}
+
+FB_INLINE uint32_t fb_noise_fold(uint32_t z)
+{
     return z ^ z >> 16;
 }
 
@@ -134,11 +139,12 @@ FB_INLINE uint64_t fb_noise_key(const fb_sample_row *row)
                           (counter + 1) * 0x9E3779B97F4A7C15u);
 }
 
+/* A fold undoes a fold, so the two between the rounds act on the key alone. */
 FB_INLINE uint32_t fb_noise_bits(uint64_t key, int32_t token)
 {
-    uint32_t inner = fb_noise_mix32((uint32_t)token * 0x9E3779B9u + (uint32_t)key);
+    uint32_t inner = fb_noise_mix32(fb_noise_fold((uint32_t)token * 0x9E3779B9u + (uint32_t)key));
 
-    return fb_noise_mix32(inner ^ (uint32_t)(key >> 32));
+    return fb_noise_fold(fb_noise_mix32(inner ^ fb_noise_fold((uint32_t)(key >> 32))));
 }
 
 /* In [2^-32, 1 - 2^-24]. Small values make large noise, so that is where the precision is: with 24

@@ -70,7 +70,7 @@ CASES(products,
         {"out", FP8, 1280, 5120, .out = FB_BF16, .unfoldable = true})},
 
     {"moe/tiny", SMALL, MOE(10, 6, 128, 128, .segments = 1)},
-    {"moe/tiny_skewed", SMALL, MOE(16, 3, 160, 96, .segments = 2, .skewed = true)},
+    {"moe/tiny_skewed", SMALL, MOE(16, 3, 256, 128, .segments = 2, .skewed = true)},
     {"moe/tiny_unfoldable", SMALL, MOE(10, 6, 128, 128, .segments = 1, .unfoldable = true)},
     {"moe/48", REAL, MOE(48, 6, 5120, 2304, .segments = 5)},
     {"moe/48_skewed", REAL, MOE(48, 6, 5120, 2304, .segments = 5, .skewed = true)},

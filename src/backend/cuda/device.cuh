@@ -153,7 +153,6 @@ void launch(Device &d, const char *name, void (*kernel)(Turn, Params...), const 
 }
 
 /* The members of fb_backend that have files of their own. */
-#define PENDING __attribute__((weak))
 const float *make_vector(fb_backend *, const fb_weight *);
 const fb_matrix *make_matrix(fb_backend *, const fb_matrix_spec *);
 const fb_experts *make_experts(fb_backend *, const fb_experts_spec *);
@@ -174,6 +173,6 @@ void select(fb_backend *, const fb_select_op *);
 void attend(fb_backend *, const fb_attend_op *);
 void moe(fb_backend *, const fb_moe_op *);
 void dense_attend(fb_backend *, const fb_dense_attend_op *);
-PENDING void sample(fb_backend *, const fb_sample_op *);
+void sample(fb_backend *, const fb_sample_op *);
 
 } // namespace fb

@@ -1,0 +1,282 @@
+/* The sampler: the same tokens as the CPU's, from one read of the logits.
+ *
+ * Shapes  logits f32 [rows, vocabulary], each row aligned to 16 bytes.
+ * Launch  A cluster of blocks a row, which keeps it in shared memory, or in the workspace if it is
+ *         too long for that.
+ * Order   Only maxima and sums of integers cross between threads. Rough sums, which depend on the
+ *         cluster's size, only ever skip work.
+ * Bound   Arithmetic: a hash for each token.
+ *
+ * Top-p seldom needs its cut. The race is run without it, and a winner that proves to be inside the
+ * nucleus would have won there too. One that is not is banned with all below it, for another race.
+ * Rough weights prove most winners inside, and only the others need the exact ones.
+ */
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/sample_values.cuh"
+
+namespace fb
+{
+namespace
+{
+
+constexpr int MAX_TEAM = 16, BLOCKS_AN_SM = 3;
+
+struct Leaders {
+    uint64_t ranks[FB_MAX_TOP_LOGPROBS];
+    uint32_t count;
+};
+
+struct Sampler {
+    const fb_sample_op &op;
+    const fb_sample_row &row;
+    const float *logits, *add;
+    fb_sample_result *result; /* NULL in all blocks but the first, and if none is wanted. */
+    Values values;
+    Leaders &leaders;
+
+    __device__ float logit(int token) const
+    {
+        return add ? logits[token] + add[token] : logits[token];
+    }
+
+    __device__ bool load()
+    {
+        int count = op.logits.cols;
+        auto whole = [&](const float *from, int i) {
+            return *reinterpret_cast<const Quad *>(from +
+                                                   min(values.token_at(i), (count - 1) & ~3));
+        };
+        auto padded = [&](Quad quad, int i) {
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                quad.v[j] = values.token_at(i) + j < count ? quad.v[j] : -INFINITY;
+            return quad;
+        };
+
+        if (!add)
+            return values.survey<8>([&](int i) { return padded(whole(logits, i), i); });
+        return values.survey([&](int i) {
+            Quad a = whole(logits, i), b = whole(add, i);
+
+            return padded({{a.v[0] + b.v[0], a.v[1] + b.v[1], a.v[2] + b.v[2], a.v[3] + b.v[3]}},
+                          i);
+        });
+    }
+
+    __device__ void adjust_token(fb_adjustment adjustment)
+    {
+        unsigned at = adjustment.token - values.first_token;
+
+        if (at < 4u * values.quad_count)
+            values.quads[at / 4].v[at % 4] =
+                fb_sample_adjust(&op, &row, adjustment, logit(adjustment.token));
+    }
+
+    /* Bias, penalties and mask. A token's adjustment replaces what its drafts alone gave. */
+    __device__ bool adjust()
+    {
+        int words = ceil_div(op.logits.cols, 32);
+
+        if (!row.recent_count && !row.adjustment_count && row.mask < 0)
+            return true;
+        __syncthreads();
+        for (int i = 0; threadIdx.x == 0 && i < row.recent_count; i++)
+            adjust_token({op.recent[row.first_recent + i * op.recent_stride], 0, 0, 0});
+        __syncthreads();
+        for (int i = threadIdx.x; i < row.adjustment_count; i += Team::THREADS)
+            adjust_token(op.adjustments[row.first_adjustment + i]);
+        __syncthreads();
+        return values.survey([&](int i) {
+            int token = values.token_at(i);
+            uint32_t allowed =
+                row.mask < 0 ? ~0u
+                             : op.masks[int64_t(row.mask) * words + min(token / 32, words - 1)];
+            Quad quad = values.quads[i];
+
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                quad.v[j] = allowed >> token % 32 >> j & 1 ? quad.v[j] : -INFINITY;
+            return quad;
+        });
+    }
+
+    /* Writes the best tokens' log-probabilities, and returns what turns an exponent into one. */
+    __device__ float report_leaders()
+    {
+        float offset = values.log_partition();
+
+        if (row.top_logprobs == 0)
+            return offset;
+        values.each_between(values.cut_by_count(row.top_logprobs), UINT64_MAX,
+                            [&](float, uint64_t rank) {
+                                Leaders &first = Team::of_member(leaders, 0);
+
+                                first.ranks[atomicAdd(&first.count, 1)] = rank;
+                            });
+        Team::sync();
+        if (result && threadIdx.x < leaders.count) {
+            uint64_t rank = leaders.ranks[threadIdx.x];
+            int place = 0;
+
+            for (uint32_t i = 0; i < leaders.count; i++)
+                place += leaders.ranks[i] > rank;
+            result->top_tokens[place] = fb_rank_index(rank);
+            result->top_logprobs[place] = values.exponent(fb_rank_value(rank)) - offset;
+        }
+        return offset;
+    }
+
+    __device__ void clear_leaders()
+    {
+        __syncthreads();
+        if (result && threadIdx.x < FB_MAX_TOP_LOGPROBS) {
+            result->top_tokens[threadIdx.x] = -1;
+            result->top_logprobs[threadIdx.x] = -INFINITY;
+        }
+    }
+
+    __device__ void apply_top_k()
+    {
+        if (row.top_k > 0 && row.top_k < op.logits.cols)
+            values.ban(values.cut_by_count(row.top_k), -INFINITY);
+    }
+
+    __device__ uint64_t nucleus()
+    {
+        return fb_sample_nucleus(&row, values.weight_above(fb_rank(-INFINITY, 0)));
+    }
+
+    __device__ void apply_top_p_and_min_p()
+    {
+        values.ban(row.top_p < 1 ? values.cut<true>(Values::LOWEST, nucleus()) : Values::LOWEST,
+                   fb_sample_least_exponent(&row));
+    }
+
+    __device__ int draw(bool top_p)
+    {
+        uint64_t key = fb_noise_key(&row), exact_nucleus = 0;
+
+        for (;;) {
+            Tally race = values.race(key, fb_sample_least_exponent(&row));
+            int token = fb_rank_index(race.most);
+
+            if (!top_p || token == fb_rank_index(values.best_rank))
+                return token;
+            float value = values.value_of(token);
+            if (!exact_nucleus) {
+                /* Far more than rough sums err by, and each exact weight's rounding. */
+                uint64_t doubt = race.sum / 4096 + op.logits.cols;
+
+                if (values.rough_weight_from(value) + doubt < fb_sample_nucleus(&row, race.sum))
+                    return token;
+                exact_nucleus = nucleus();
+            }
+            if (values.weight_above(fb_rank(value, token)) < exact_nucleus)
+                return token;
+            values.ban(fb_rank(value, token) + 1, -INFINITY);
+        }
+    }
+
+    /* Returns the token, or -1. */
+    __device__ int run(float &logprob)
+    {
+        if (!load())
+            return -1;
+        bool reports = row.top_logprobs >= 0 && op.results;
+        bool raw = reports && !op.processed_logprobs, processed = reports && op.processed_logprobs;
+        bool draws = row.temperature > 0 && row.target < 0;
+        float raw_best = values.best, raw_offset = 0;
+
+        if (raw)
+            raw_offset = report_leaders();
+        if (!adjust())
+            return -1;
+        values.sharpness = fb_sample_sharpness(&row);
+        if (draws || (row.temperature > 0 && processed))
+            apply_top_k();
+        if (row.temperature > 0 && processed)
+            apply_top_p_and_min_p();
+
+        int token = draws             ? draw(row.top_p < 1 && !processed)
+                    : row.target >= 0 ? row.target
+                                      : fb_rank_index(values.best_rank);
+        if (raw)
+            logprob = fb_sample_exponent(logit(token), raw_best, 1) - raw_offset;
+        if (processed) {
+            logprob = values.exponent(values.value_of(token));
+            logprob -= report_leaders();
+        }
+        return token;
+    }
+};
+
+template <bool IN_SHARED>
+__global__ void __launch_bounds__(Team::THREADS, BLOCKS_AN_SM)
+    sample_rows(Turn turn, const __grid_constant__ fb_sample_op op, int first_row, int quad_count,
+                Quad *workspace)
+{
+    extern __shared__ Quad slice[];
+    __shared__ Team::Shared exchange;
+    __shared__ Leaders leaders;
+    __shared__ fb_sample_row settings;
+    int index = first_row + blockIdx.x / Team::size();
+    bool first = Team::member() == 0;
+    Sampler sampler = {op,
+                       settings,
+                       row_of<float>(op.logits, index),
+                       op.add.data ? row_of<float>(op.add, index) : nullptr,
+                       first && op.results ? op.results + index : nullptr,
+                       {{exchange},
+                        IN_SHARED ? slice : workspace + size_t(blockIdx.x) * quad_count,
+                        quad_count,
+                        4 * quad_count * Team::member()},
+                       leaders};
+    float logprob = 0;
+
+    turn.release();
+    turn.wait();
+    sampler.clear_leaders();
+    /* No one reads these before the barrier that ends the load. */
+    if (threadIdx.x == 0) {
+        settings = op.settings[index];
+        leaders.count = 0;
+    }
+    int token = sampler.run(logprob);
+    if (token < 0)
+        sampler.clear_leaders();
+    if (first && threadIdx.x == 0 && op.tokens)
+        op.tokens[index] = max(token, 0);
+    if (sampler.result && threadIdx.x == 0) {
+        sampler.result->token = token;
+        sampler.result->logprob = logprob;
+    }
+    Team::sync(); /* The others may still be reading this block's shared memory. */
+}
+
+} // namespace
+
+void sample(fb_backend *backend, const fb_sample_op *op)
+{
+    Device &d = device(backend);
+    int count = op->logits.cols;
+    int team = op->rows * MAX_TEAM <= d.sm_count ? MAX_TEAM : MAX_TEAM / 2;
+
+    if (count > FB_MAX_VOCABULARY)
+        return fail(d, FB_INVALID, "the vocabulary has %d tokens, and at most %d are supported",
+                    count, FB_MAX_VOCABULARY);
+    while (team / 2 * 4 * Team::THREADS >= count && team > 1)
+        team /= 2;
+    int quad_count = ceil_div(count, 4 * team * Team::THREADS) * Team::THREADS;
+    int slice_bytes = quad_count * int(sizeof(Quad));
+    bool fits = slice_bytes + 2 * sizeof(Team::Shared) <= SHARED_BYTES;
+    int turn = fits ? op->rows : int(std::max(d.workspace_bytes / team / slice_bytes, size_t(1)));
+    Quad *workspace = fits ? nullptr : Scratch{d}.take<Quad>(size_t(turn) * team * quad_count);
+
+    for (int first = 0; first < op->rows; first += turn)
+        launch(
+            d, "sample", fits ? sample_rows<true> : sample_rows<false>,
+            {std::min(turn, op->rows - first) * team, Team::THREADS, fits ? slice_bytes : 0, team},
+            *op, first, quad_count, workspace);
+}
+
+} // namespace fb
