@@ -91,7 +91,8 @@ static const char help[] =
     "  prefill   Prompts, up to their first token\n"
     "  drafts    The scheduler of drafts against each fixed length\n"
     "  cache     The first token after a context that each tier has cached\n"
-    "  sweep     decode with and without drafts, and prefill, over many sizes";
+    "  sweep     decode with and without drafts, and prefill, over many sizes\n"
+    "  kernels   Each operation alone. It comes first, and has its own --help";
 
 static numbers or_else(numbers given, numbers otherwise)
 {
@@ -321,6 +322,8 @@ int cli_bench(int argc, char **argv)
     arguments args = {0};
     fb_error err;
 
+    if (argc > 1 && strcmp(argv[1], "kernels") == 0)
+        return bench_kernels(argc - 1, argv + 1);
     argp_parse(&argp, argc, argv, ARGP_IN_ORDER, NULL, &args);
 
     bench b = {.options = &args.options, .json = args.json};

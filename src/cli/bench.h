@@ -39,6 +39,9 @@ fb_status bench_cache(bench *b, const bench_case *c, fb_error *err);
 int32_t bench_context_of(const bench_case *c, int32_t user);
 int32_t bench_growth(const bench_case *c);
 
+/* `bench kernels`, which has flags of its own and no engine. Returns the exit status. */
+int bench_kernels(int argc, char **argv);
+
 /* ---- bench_report.c ---- */
 
 /* Starts a result with what was run and on what. */
