@@ -12,7 +12,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from peer_bench import report
-from peer_bench.ours import profile_ms
+from peer_bench.ours import Profile, profiles
 from peer_bench.step import Case, Model, operations_of, read_model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,14 +30,13 @@ def log(message: str) -> None:
     print(f"[{time.monotonic() - STARTED:5.1f} s] {message}", file=sys.stderr, flush=True)
 
 
-def time_ours(finback: Path, model: Model, cases: list[Case]) -> dict[Case, dict[str, float]]:
-    times = {}
-    for case in cases:
-        try:
-            times[case] = profile_ms(finback, RANK8, model, case)
-            log(f"{case}: finback takes {sum(times[case].values()):.2f} ms")
-        except (OSError, RuntimeError) as error:
-            log(f"{case}: finback failed: {error}")
+def time_ours(finback: Path, model: Model, cases: list[Case]) -> dict[Case, Profile]:
+    try:
+        times = dict(zip(cases, profiles(finback, RANK8, model, cases), strict=False))
+    except OSError as error:
+        log(f"finback failed: {error}")
+        return {}
+    log(f"finback ran {len(times)} of {len(cases)} cases")
     return times
 
 
@@ -80,8 +79,9 @@ def main() -> None:
     for failure in report.failures(timings):
         print(failure)
     for case in cases:
-        lines = report.compare(operations[case], ours.get(case, {}), timings)
-        print("\n" + report.table(str(case), lines))
+        profile = ours.get(case, Profile())
+        lines = report.compare(operations[case], profile.operations_ms, timings)
+        print("\n" + report.table(f"{case}: {profile.wall_ms:.2f} ms by the wall clock", lines))
     sys.exit(len(ours) < len(cases))
 
 

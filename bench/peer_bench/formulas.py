@@ -61,9 +61,9 @@ def mix(m: Model, work: Work) -> Formula:
     def run(
         y: Tensor, old: Tensor, post: Tensor, comb: Tensor, pre: Tensor, weight: Tensor
     ) -> object:
-        new = post * y.float().sum(1, keepdim=True) + (comb * old.unsqueeze(2)).sum(1)
-        x = norm(weight, (pre * new).sum(1))
-        return new.bfloat16(), x, q8(x)
+        new = (post * y.sum(1, keepdim=True) + (comb * old.unsqueeze(2)).sum(1)).bfloat16()
+        x = norm(weight, (pre * new).sum(1).bfloat16())
+        return new, x, q8(x)
 
     post, pre = floats(rows, STREAMS, 1), floats(rows, STREAMS, 1)
     comb = floats(rows, STREAMS, STREAMS, 1)
@@ -132,7 +132,7 @@ def sample(m: Model, work: Work) -> Formula:
     return run, [floats(work.rows, m.vocab_size)]
 
 
-FORMULAS = {
+FUSED = {
     "mix": mix,
     "mix experts": mix,
     "latents": latents,
@@ -142,18 +142,17 @@ FORMULAS = {
     "SwiGLU": shared_swiglu,
     "route": route,
     "Engram gate": engram_gate,
-    "sample": sample,
 }
 
 
-def eager(m: Model, work: Work) -> Trial:
-    run, inputs = FORMULAS[work.kind](m, work)
+def eager(formula: Callable[[Model, Work], Formula], m: Model, work: Work) -> Trial:
+    run, inputs = formula(m, work)
     return Trial(partial(run, *inputs))
 
 
-def compiled(m: Model, work: Work) -> Trial:
+def compiled(formula: Callable[[Model, Work], Formula], m: Model, work: Work) -> Trial:
     """Compiles for one row, and once for any other number."""
-    run, inputs = FORMULAS[work.kind](m, work)
+    run, inputs = formula(m, work)
     for tensor in inputs:
         if len(tensor) > 1:
             torch._dynamo.mark_dynamic(tensor, 0)
@@ -161,6 +160,10 @@ def compiled(m: Model, work: Work) -> Trial:
 
 
 PEERS = [
-    *(Peer("torch.compile", kind, compiled, compiles=True) for kind in FORMULAS),
-    *(Peer("PyTorch", kind, eager, Role.FALLBACK) for kind in FORMULAS),
+    *(
+        Peer("torch.compile", kind, partial(compiled, f), compiles=True)
+        for kind, f in FUSED.items()
+    ),
+    *(Peer("PyTorch", kind, partial(eager, f), Role.FALLBACK) for kind, f in FUSED.items()),
+    Peer("PyTorch", "sample", partial(eager, sample)),  # torch.compile fails on one row of it.
 ]

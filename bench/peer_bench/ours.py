@@ -1,12 +1,21 @@
 """Our own times: the profile of `finback bench`, gathered into the peers' operations."""
 
 import json
+import math
 import subprocess
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .report import REST
 from .step import CHUNK_ROWS, STREAMS, Case, Model
+
+
+@dataclass
+class Profile:
+    wall_ms: float = math.nan  # Of other steps, which were not profiled.
+    operations_ms: dict[str, float] = field(default_factory=dict)
 
 
 def operation_of(m: Model, kernel: str) -> str:
@@ -35,16 +44,16 @@ def operation_of(m: Model, kernel: str) -> str:
     return next((name for start, name in operations.items() if kernel.startswith(start)), REST)
 
 
-def profile_ms(finback: Path, folder: Path, m: Model, case: Case) -> dict[str, float]:
-    """Raises RuntimeError, with the program's own message, if it fails."""
-    work = ["decode", f"--batch={case.sequences}"] if case.sequences else ["prefill"]
-    command = [str(finback), "bench", *work, f"--context={case.context}", f"--model={folder}"]
-    command += ["--load-format=dummy", "--device=cuda", f"--max-num-batched-tokens={CHUNK_ROWS}"]
-    ran = subprocess.run([*command, "--profile", "--json"], capture_output=True, text=True)
-    if ran.returncode:
-        raise RuntimeError(f"exit status {ran.returncode}: {ran.stderr.strip()}")
-    times: dict[str, float] = defaultdict(float)
-    for line in map(json.loads, ran.stdout.splitlines()):
-        if "kernel" in line:
-            times[operation_of(m, line["kernel"])] += line["ms"]
-    return dict(times)
+def profiles(finback: Path, folder: Path, m: Model, cases: list[Case]) -> Iterator[Profile]:
+    """Those of the cases in turn, until the program fails. It says why on standard error."""
+    command = [str(finback), "bench", f"--model={folder}", "--load-format=dummy", "--device=cuda"]
+    command += [f"--max-num-batched-tokens={CHUNK_ROWS}", "--profile", "--json"]
+    for case in cases:
+        command += ["decode", f"--batch={case.sequences}"] if case.sequences else ["prefill"]
+        command.append(f"--context={case.context}")
+    output = subprocess.run(command, stdout=subprocess.PIPE).stdout
+    for record in map(json.loads, output.splitlines()):
+        times: dict[str, float] = defaultdict(float)
+        for kernel in record["profile"]:
+            times[operation_of(m, kernel["name"])] += kernel["us"] / 1000
+        yield Profile(record.get("step_ms") or record["ms"], dict(times))
