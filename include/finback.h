@@ -25,6 +25,8 @@ extern "C" {
 #define FB_DEFAULT_MODEL "deepseek-ai/DeepSeek-V4.1-Flash-1017"
 
 #define FB_MAX_DRAFTS 7
+#define FB_MAX_IMAGE_PIXELS (1 << 26)
+#define FB_MAX_IMAGE_SIDE 65535
 #define FB_MAX_SAMPLES 1024
 #define FB_MAX_TOP_LOGPROBS 20
 
