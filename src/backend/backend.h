@@ -80,6 +80,9 @@ struct fb_backend {
     void (*attend)(fb_backend *, const fb_attend_op *);
     void (*moe)(fb_backend *, const fb_moe_op *);
     void (*dense_attend)(fb_backend *, const fb_dense_attend_op *);
+    void (*patches)(fb_backend *, const fb_patches_op *);
+    void (*gather)(fb_backend *, const fb_gather_op *);
+    void (*gelu)(fb_backend *, const fb_gelu_op *);
     void (*sample)(fb_backend *, const fb_sample_op *);
 };
 

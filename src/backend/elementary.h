@@ -51,3 +51,14 @@ FB_INLINE float fb_sigmoid(float x)
 {
     return 1.0f / (1.0f + fb_exp(-x));
 }
+
+/* x times the normal distribution at x. Its erfc is formula 7.1.26 of Abramowitz and Stegun, which
+ * errs by under 1.5e-7. */
+FB_INLINE float fb_gelu(float x)
+{
+    float z = fabsf(x) * 0.707106781f, t = 1.0f / fmaf(z, 0.3275911f, 1.0f);
+    float p = fmaf(t, fmaf(t, 1.061405429f, -1.453152027f), 1.421413741f);
+    float tail = 0.5f * t * fmaf(t, fmaf(t, p, -0.284496736f), 0.254829592f) * fb_exp(-z * z);
+
+    return x * (x < 0 ? tail : 1.0f - tail);
+}

@@ -150,6 +150,8 @@ typedef struct {
     int32_t rows, top;
     fb_tensor logits; /* FB_F32 [segments * experts] */
     const float *bias;
+    const float *image_bias; /* In its place, for the rows that `in_image` marks. */
+    const uint8_t *in_image; /* [rows], an upload; NULL for none. */
     float scale;
     const fb_experts *experts;
     fb_tensor in;            /* FB_Q8 */
@@ -190,3 +192,35 @@ FB_INLINE int32_t fb_dense_rope_position(const fb_dense_attend_op *op, int32_t p
         return position;
     return pair < op->head_dim / 4 ? position / op->grid_cols : position % op->grid_cols;
 }
+
+/* Cuts an image into squares, a row each in reading order and flattened as [channel][y][x]. Bytes
+ * become bf((byte / 255 - 0.5) / 0.5). */
+typedef struct {
+    const uint8_t *rgb;          /* [height][width][3] */
+    int32_t width, height, side; /* Both are multiples of the side. */
+    fb_tensor out;               /* FB_BF16 [3 * side * side] */
+} fb_patches_op;
+
+/* One value of out, before it is rounded. */
+FB_INLINE float fb_patch_value(const fb_patches_op *op, int32_t row, int32_t col)
+{
+    int32_t side = op->side, across = op->width / side;
+    int64_t y = row / across * side + col / side % side, x = row % across * side + col % side;
+    uint8_t byte = op->rgb[(y * op->width + x) * 3 + col / (side * side)];
+
+    return (byte / 255.0f - 0.5f) / 0.5f;
+}
+
+/* Copies rows. Row to[i] of out interleaves the rows from[i * ways + w] of in, with channel c of
+ * each at c * ways + w; and repeats that to fill its columns. A row of -1 reads as zeros. */
+typedef struct {
+    int32_t rows, ways;
+    const int32_t *from, *to; /* `to` may be NULL, for i. */
+    fb_tensor in, out;        /* FB_BF16 */
+} fb_gather_op;
+
+/* values = bf(GELU(values)), in the form with erf. */
+typedef struct {
+    int32_t rows;
+    fb_tensor values; /* FB_BF16 */
+} fb_gelu_op;

@@ -118,28 +118,16 @@ static void configure(fb_model *model, fb_config *config)
 
 /* Weights. */
 
-static const fb_matrix *load_linear(fb_loader *loader, const char *name, const char *bias_name,
-                                    int32_t rows, int32_t cols)
-{
-    fb_matrix_spec spec = {.weight = fb_load_weight(loader, name, FB_WEIGHT_BF16, rows, cols, 1)};
-
-    if (bias_name)
-        spec.bias =
-            fb_load_vector(loader, bias_name,
-                           (fb_weight){.format = FB_WEIGHT_BF16, .cols = rows, .deviation = 0.1f});
-    return fb_load_spec(loader, spec);
-}
-
 static void load_layer(const dense_model *m, dense_layer *layer, int32_t index, fb_loader *loader)
 {
     int32_t q_dim = m->heads * m->head_dim, kv_dim = m->kv_heads * m->head_dim;
     fb_matrix_spec gated = {.limit = INFINITY};
 
     fb_loader_enter(loader, "model.layers.%d.self_attn.", index);
-    layer->q = load_linear(loader, "q_proj", m->qkv_bias ? "q_proj.bias" : NULL, q_dim, m->dim);
-    layer->k = load_linear(loader, "k_proj", m->qkv_bias ? "k_proj.bias" : NULL, kv_dim, m->dim);
-    layer->v = load_linear(loader, "v_proj", m->qkv_bias ? "v_proj.bias" : NULL, kv_dim, m->dim);
-    layer->o = load_linear(loader, "o_proj", m->o_bias ? "o_proj.bias" : NULL, m->dim, q_dim);
+    layer->q = fb_load_linear(loader, "q_proj", m->qkv_bias, q_dim, m->dim);
+    layer->k = fb_load_linear(loader, "k_proj", m->qkv_bias, kv_dim, m->dim);
+    layer->v = fb_load_linear(loader, "v_proj", m->qkv_bias, kv_dim, m->dim);
+    layer->o = fb_load_linear(loader, "o_proj", m->o_bias, m->dim, q_dim);
     if (m->head_norms) {
         layer->q_norm = fb_load_norm(loader, "q_norm", m->head_dim);
         layer->k_norm = fb_load_norm(loader, "k_norm", m->head_dim);
@@ -151,7 +139,7 @@ static void load_layer(const dense_model *m, dense_layer *layer, int32_t index, 
         fb_load_weight(loader, "mlp.gate_proj", FB_WEIGHT_BF16, m->hidden_dim, m->dim, 1);
     gated.up = fb_load_weight(loader, "mlp.up_proj", FB_WEIGHT_BF16, m->hidden_dim, m->dim, 1);
     layer->gate_up = fb_load_spec(loader, gated);
-    layer->down = load_linear(loader, "mlp.down_proj", NULL, m->dim, m->hidden_dim);
+    layer->down = fb_load_linear(loader, "mlp.down_proj", false, m->dim, m->hidden_dim);
 }
 
 static void load(fb_model *model, fb_loader *loader)
@@ -160,7 +148,7 @@ static void load(fb_model *model, fb_loader *loader)
     int32_t rows = model->limits.rows, vocabulary = model->info.vocab_size;
 
     m->embedding = fb_load_table(loader, "model.embed_tokens", vocabulary, m->dim);
-    m->head = m->tied ? m->embedding : load_linear(loader, "lm_head", NULL, vocabulary, m->dim);
+    m->head = m->tied ? m->embedding : fb_load_linear(loader, "lm_head", false, vocabulary, m->dim);
     m->norm = fb_load_norm(loader, "model.norm", m->dim);
     m->frequencies = fb_load_floats(loader, m->host_frequencies, m->head_dim / 2);
     for (int32_t index = 0; index < m->layer_count; index++)

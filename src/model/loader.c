@@ -93,6 +93,18 @@ const fb_matrix *fb_load_matrix(fb_loader *loader, const char *name, fb_weight_f
         loader, (fb_matrix_spec){.weight = fb_load_weight(loader, name, format, rows, cols, 1)});
 }
 
+const fb_matrix *fb_load_linear(fb_loader *loader, const char *name, bool biased, int32_t rows,
+                                int32_t cols)
+{
+    fb_matrix_spec spec = {.weight = fb_load_weight(loader, name, FB_WEIGHT_BF16, rows, cols, 1)};
+
+    if (biased)
+        spec.bias =
+            fb_load_vector(loader, join(name, ".bias").text,
+                           (fb_weight){.format = FB_WEIGHT_BF16, .cols = rows, .deviation = 0.1f});
+    return fb_load_spec(loader, spec);
+}
+
 const fb_matrix *fb_load_table(fb_loader *loader, const char *name, int32_t rows, int32_t cols)
 {
     fb_weight weight = fb_load_weight(loader, name, FB_WEIGHT_BF16, rows, cols, sqrtf((float)cols));

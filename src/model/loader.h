@@ -41,6 +41,10 @@ const fb_matrix *fb_load_spec(fb_loader *loader, fb_matrix_spec spec);
 const fb_matrix *fb_load_matrix(fb_loader *loader, const char *name, fb_weight_format format,
                                 int32_t rows, int32_t cols);
 
+/* The same in bf16, with `name`.bias if it is biased. */
+const fb_matrix *fb_load_linear(fb_loader *loader, const char *name, bool biased, int32_t rows,
+                                int32_t cols);
+
 /* An embedding, whose dummy has values of the order of 1. */
 const fb_matrix *fb_load_table(fb_loader *loader, const char *name, int32_t rows, int32_t cols);
 

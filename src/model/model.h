@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "image/canvas.h"
 #include "text/tokenizer.h"
 
 typedef struct fb_model fb_model;
@@ -24,6 +25,12 @@ typedef struct {
     int32_t draft_length;     /* 0 without a drafter. */
     size_t page_bytes;        /* FB_PAGE_TOKENS positions that stay as long as the sequence. */
     size_t window_page_bytes; /* The same of its windows; 0 for a model that has none. */
+
+    fb_canvas_rules images; /* Zeroed for a model that reads none. */
+    int32_t image_token;    /* What every position of an image holds. */
+    /* The most tokens that a step's images may have together, counting the whole of each image that
+     * it runs any of. That bounds the encoder's share of the step. */
+    int32_t step_image_tokens;
 } fb_model_info;
 
 /* From config.json alone. Page sizes are those of packed caches, with the drafter if `drafts`. */
@@ -70,6 +77,12 @@ void fb_model_scramble(fb_model *model, int32_t pages, int32_t window_pages);
  * for a dense model. It waits for the device and reads back, so call it outside the timing. */
 double fb_model_experts_hit(fb_model *model);
 
+/* An image at the positions [first, first + canvas.tokens) of a sequence. */
+typedef struct {
+    fb_canvas canvas;
+    int32_t first;
+} fb_placed_image;
+
 /* One sequence's share of a step: a prompt chunk, one token, or a token and its drafts. */
 typedef struct {
     const int32_t *tokens; /* The sequence from position 0, through this span's last. */
@@ -83,6 +96,10 @@ typedef struct {
     int32_t cached;
     /* Both by position / FB_PAGE_TOKENS. Window pages are read from first - FB_PAGE_TOKENS on. */
     const int32_t *pages, *window_pages;
+    /* The sequence's, in order. One is encoded when a step first runs part of it, and the last few
+     * are kept by their digests. */
+    const fb_placed_image *images;
+    int32_t image_count;
 } fb_span;
 
 /* Where a sequence that has pages up to `cached`, and no windows, must start to be exact. */

@@ -119,7 +119,7 @@ static size_t count_levels(fb_model *model, const fb_span *spans, int32_t count)
 static void place_span(fb_model *model, const fb_span *span, const int32_t *levels, int32_t *next,
                        fb_row_block *block)
 {
-    int32_t last = span->first + span->count - 1, previous = -1, windows = 0;
+    int32_t last = span->first + span->count - 1, previous = -1, windows = 0, images = 0;
     int32_t pages = fb_row_block_add_table(block, span->pages, 0, last);
     /* Only drafts are rolled back, so a scored prompt's other logit rows need no carry. */
     int32_t resumable = FB_MAX(FB_MIN(span->logit_count, FB_MAX_DRAFTS + 1), 1);
@@ -144,7 +144,11 @@ static void place_span(fb_model *model, const fb_span *span, const int32_t *leve
                                     .previous = cached ? -1 : previous,
                                     .cached = cached,
                                     .last = position > last - resumable};
-        model->step.histories[row] = (fb_history){span->tokens, position};
+        while (images < span->image_count && span->images[images].first <= position)
+            images++;
+        model->step.histories[row] =
+            (fb_history){span->tokens, position, images ? &span->images[images - 1] : NULL};
+        model->step.image_rows += fb_in_image(&model->step.histories[row]);
         previous = row;
     }
 }
@@ -157,6 +161,7 @@ void fb_step_plan(fb_model *model, const fb_span *spans, int32_t count)
     const int32_t *levels = step->levels;
     int32_t next[2 * FB_MAX_LAYERS + 1];
 
+    step->image_rows = 0;
     memcpy(next, step->reaching + 1, (2 * model->depth.layers + 1) * sizeof *next);
     for (int32_t i = 0; i < count; levels += spans[i++].count)
         place_span(model, &spans[i], levels, next, &block);

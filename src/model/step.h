@@ -27,11 +27,24 @@ typedef struct {
 typedef struct {
     const int32_t *tokens;
     int32_t position;
+    const fb_placed_image *image; /* The last that starts at or before it, or NULL. */
 } fb_history;
+
+/* Where the row's run of text began. Past its position for a row inside an image. */
+static inline int32_t fb_text_from(const fb_history *history)
+{
+    return history->image ? history->image->first + history->image->canvas.tokens : 0;
+}
+
+static inline bool fb_in_image(const fb_history *history)
+{
+    return history->position < fb_text_from(history);
+}
 
 typedef struct {
     fb_rows rows;
-    int32_t logit_rows;                      /* These come first, in the spans' order. */
+    int32_t logit_rows; /* These come first, in the spans' order. */
+    int32_t image_rows;
     const int32_t *tokens;                   /* On the device. */
     fb_history *histories;                   /* [rows]; its memory lasts as long as the model. */
     int32_t *levels;                         /* Scratch, likewise. */

@@ -25,16 +25,17 @@ void *rig_alloc(size_t count, size_t item_bytes)
     return owned.items[owned.count++];
 }
 
-static void open_backend(const char *device)
+static bool wants_cpu(void **state)
 {
-    if (strcmp(device, "cpu") == 0) {
-        assert_ok(rig_open_cpu(1, &rig.backend, &err));
-    } else if (WITH_CUDA && fb_gpu_present()) {
-        assert_ok(fb_cuda_open(&rig.backend, &err));
-    } else {
-        print_message("skipped: no GPU, or a build without CUDA\n");
-        skip();
-    }
+    return strcmp(*state, "cpu") == 0;
+}
+
+void rig_require(void **state)
+{
+    if (wants_cpu(state) || (WITH_CUDA && fb_gpu_present()))
+        return;
+    print_message("skipped: no GPU, or a build without CUDA\n");
+    skip();
 }
 
 void rig_open(void **state, const char *dir, int32_t sequences, int32_t positions)
@@ -49,7 +50,9 @@ void rig_open(void **state, const char *dir, int32_t sequences, int32_t position
     bool dummy = strcmp(dir, TINY) != 0;
     const fb_model_info *info;
 
-    open_backend(*state);
+    rig_require(state);
+    assert_ok(wants_cpu(state) ? rig_open_cpu(1, &rig.backend, &err)
+                               : fb_cuda_open(&rig.backend, &err));
     rig.real = *rig.backend;
     if (!dummy)
         assert_ok(fb_tokenizer_open(TINY "/tokenizer.json", &rig.tokenizer, &err));

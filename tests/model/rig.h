@@ -9,6 +9,12 @@
 #define RANK8 "bench/rank8"
 #define TINY_VOCABULARY 512
 
+/* For write_config. */
+#define RELEASE_VISION                                                                             \
+    "'vision_config': {'num_hidden_layers': 32, 'hidden_size': 1024, 'num_attention_heads': 16,"   \
+    "'intermediate_size': 2816, 'patch_size': 14, 'rope_theta': 10000, 'downsample_ratio': 3,"     \
+    "'max_image_tokens': 1024, 'min_pixels': 295936}"
+
 typedef struct {
     fb_backend *backend;
     fb_backend real; /* Its calls, for a test that replaces some of them to watch the model. */
@@ -29,7 +35,10 @@ extern fb_status (*rig_open_cpu)(int32_t threads, fb_backend **out, fb_error *er
 #define cuda_test(test)                                                                            \
     ((struct CMUnitTest){#test " (cuda)", test, NULL, rig_close, (void *)"cuda"})
 
-/* Skips the test where its device is absent. A folder other than TINY gets dummy weights. */
+/* Skips the test where its device is absent. */
+void rig_require(void **state);
+
+/* Calls rig_require. A folder other than TINY gets dummy weights. */
 void rig_open(void **state, const char *dir, int32_t sequences, int32_t positions);
 int rig_close(void **state);
 

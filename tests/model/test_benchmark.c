@@ -55,6 +55,7 @@ static void open_narrow_rank8(void **state, int32_t positions)
 {
     char folder[] = "/tmp/finback-test-XXXXXX";
 
+    rig_require(state);
     assert_non_null(mkdtemp(folder));
     write_config(folder, RANK8,
                  "{'text_config': {'hidden_size': 512, 'moe_intermediate_size': 128,"

@@ -32,6 +32,9 @@ static const char *const wrong_v41[][2] = {
     {TEXT("'engram_num_embeddings': [204, 359]"), "358 for layer 3, the sum of its primes"},
     {TEXT("'dspark_noise_token_id': 512"), "dspark_noise_token_id"},
     {TEXT("'dspark_block_size': 8"), "dspark_block_size"},
+    {"{'vision_config': {'num_attention_heads': 4}}", "vision_config.num_attention_heads: found 4"},
+    {"{'vision_config': {'max_wh_ratio': 8}}", "max_wh_ratio: found 8, expected null"},
+    {"{'image_token_id': 512}", "image_token_id"},
 };
 
 static const char llama[] =
@@ -71,8 +74,7 @@ static void wrong_configs_are_named(void **state)
     }
 }
 
-/* Under the sanitizers, this also shows that no extreme value overflows or strays. */
-static void any_value_of_any_field_is_taken_or_refused(void **state)
+static void try_each_field(const char *folder, const char *section)
 {
     static const char *const values[] = {"null",       "0",     "-1",  "1",  "131072",
                                          "2147483647", "1e300", "'x'", "[]", "[0]",
@@ -81,17 +83,24 @@ static void any_value_of_any_field_is_taken_or_refused(void **state)
     fb_model_footprint footprint;
     const char *key;
 
-    json_object_foreach (json_object_get(config, "text_config"), key, value)
+    json_object_foreach (json_object_get(config, section), key, value)
         for (size_t i = 0; i < FB_COUNT(values); i++) {
             char patch[128];
             fb_error err;
 
-            snprintf(patch, sizeof patch, TEXT("'%s': %s"), key, values[i]);
-            write_config(*state, TINY, patch);
-            if (fb_model_measure(*state, &limits, false, &footprint, &err) != FB_OK)
-                assert_non_null(strstr(err.message, "config.json: text_config."));
+            snprintf(patch, sizeof patch, "{'%s': {'%s': %s}}", section, key, values[i]);
+            write_config(folder, TINY, patch);
+            if (fb_model_measure(folder, &limits, false, &footprint, &err) != FB_OK)
+                assert_non_null(strstr(err.message, section));
         }
     json_decref(config);
+}
+
+/* Under the sanitizers, this also shows that no extreme value overflows or strays. */
+static void any_value_of_any_field_is_taken_or_refused(void **state)
+{
+    try_each_field(*state, "text_config");
+    try_each_field(*state, "vision_config");
 }
 
 static void link_tiny(const char *folder, const char *name)

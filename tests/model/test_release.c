@@ -257,14 +257,14 @@ static int write_release(const char *folder)
 static void write_release_config(const char *folder)
 {
     int32_t *classes = rig_alloc(129280, sizeof *classes), count;
-    char patch[256];
+    char patch[512];
 
     assert_ok(fb_tokenizer_open(TINY "/tokenizer.json", &rig.tokenizer, &err));
     assert_ok(fb_token_classes(rig.tokenizer, 129280, classes, &count, &err));
     snprintf(patch, sizeof patch,
              "{'text_config': {'n_routed_experts': 384, 'dspark_n_routed_experts': 128,"
              "'engram_vocab_size': 16000000, 'engram_num_embeddings': [384006168, 384016682],"
-             "'engram_compressed_vocab_size': %d}}",
+             "'engram_compressed_vocab_size': %d}," RELEASE_VISION "}",
              count);
     write_config(folder, RANK8, patch);
 }
@@ -287,7 +287,7 @@ static void assert_far_row_is_gathered(const v41_model *m, int fd)
 
         assert_int_equal(pwrite(fd, i ? "s" : "v", 1, end - 1), 1);
     }
-    fb_engram_gather(table, &m->lookup, &(fb_history){tokens, 3}, 1, values, scales);
+    fb_engram_gather(table, &m->lookup, &(fb_history){tokens, 3, NULL}, 1, values, scales);
     assert_ptr_equal(memchr(values, 'v', sizeof values), values + sizeof values - 1);
     assert_ptr_equal(memchr(scales, 's', sizeof scales), scales + sizeof scales - 1);
 }
@@ -305,11 +305,11 @@ static void the_release_loads(void **state)
     assert_ok(fb_model_open(*state, false, rig.tokenizer, &limits, backend, &rig.model, &err));
     assert_far_row_is_gathered((const v41_model *)rig.model, fd);
 
-    /* All but the vision encoder's 0.97 GB is accounted for. */
+    /* Vectors are kept as floats, which adds 2 MB. */
     assert_ok(fb_model_measure(*state, &limits, false, &footprint, &err));
     assert_int_equal(footprint.weight_bytes, ((fb_counter *)backend)->weight_bytes);
     assert_int_equal(footprint.host_bytes, (384006168 + 384016682LL) * 264);
-    assert_in_range(release.bytes - footprint.weight_bytes - footprint.host_bytes, 96e7, 98e7);
+    assert_in_range(footprint.weight_bytes + footprint.host_bytes - release.bytes, 1e6, 3e6);
     assert_int_equal(rig.model->info.page_bytes, 890 * FB_PAGE_TOKENS);
     close(fd);
     rig_close(NULL);

@@ -163,7 +163,8 @@ def test_the_goldens(ours):
 
 def test_a_sliver_stays_visible(ours):
     for canvas in ours(TINY, [saved(Image.new("1", size)) for size in [(1, 65535), (65535, 1)]]):
-        assert canvas.getextrema()[0] == (0, 127) and canvas.info["tokens"] == 64
+        assert canvas.getextrema()[0] == (0, 127)
+        assert canvas.info["tokens"] == 64
 
 
 def test_too_many_pixels_are_refused_from_the_header(ours):

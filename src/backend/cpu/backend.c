@@ -174,6 +174,9 @@ OPERATION(select)
 OPERATION(attend)
 OPERATION(moe)
 OPERATION(dense_attend)
+OPERATION(patches)
+OPERATION(gather)
+OPERATION(gelu)
 OPERATION(sample)
 
 static void run_products(fb_backend *backend, const fb_product *products, int32_t count)
@@ -215,6 +218,9 @@ static const fb_backend members = {
     .attend = run_attend,
     .moe = run_moe,
     .dense_attend = run_dense_attend,
+    .patches = run_patches,
+    .gather = run_gather,
+    .gelu = run_gelu,
     .sample = run_sample,
 };
 

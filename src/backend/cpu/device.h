@@ -36,7 +36,7 @@ typedef struct {
     fb_cpu_queue *queue;
 
     bool profiling;
-    fb_profile_line profile[16];
+    fb_profile_line profile[24];
     int32_t profile_count;
 } fb_cpu;
 

@@ -17,6 +17,7 @@ static void route(const fb_cpu *cpu, const void *context, int64_t row, uint8_t *
     const fb_moe_op *op = context;
     int32_t experts = op->experts->count, *chosen = fb_cpu_integers(op->chosen, row);
     const float *logits = fb_cpu_row(op->logits, row);
+    const float *bias = op->in_image && op->in_image[row] ? op->image_bias : op->bias;
     float *scores = fb_cpu_take(&scratch, experts * sizeof *scores);
     float *biased = fb_cpu_take(&scratch, experts * sizeof *biased);
     float *weights = fb_cpu_row(op->weights, row), total = 0;
@@ -26,7 +27,7 @@ static void route(const fb_cpu *cpu, const void *context, int64_t row, uint8_t *
         cpu->kernels->add(scores, scores, logits + first, experts);
     for (int32_t e = 0; e < experts; e++) {
         scores[e] = sqrtf(softplus(scores[e]));
-        biased[e] = scores[e] + op->bias[e];
+        biased[e] = scores[e] + bias[e];
     }
     fb_cpu_top_set(biased, experts, op->top, chosen, (int32_t *)scratch);
     for (int32_t i = 0; i < op->top; i++)

@@ -34,6 +34,11 @@ void fb_cpu_latents(fb_cpu *, const fb_latents_op *);
 void fb_cpu_compress(fb_cpu *, const fb_compress_op *);
 void fb_cpu_index_keys(fb_cpu *, const fb_index_keys_op *);
 
+/* vision.c */
+void fb_cpu_patches(fb_cpu *, const fb_patches_op *);
+void fb_cpu_gather(fb_cpu *, const fb_gather_op *);
+void fb_cpu_gelu(fb_cpu *, const fb_gelu_op *);
+
 /* attention.c */
 void fb_cpu_attend(fb_cpu *, const fb_attend_op *);
 void fb_cpu_dense_attend(fb_cpu *, const fb_dense_attend_op *);

@@ -222,6 +222,9 @@ void fill_table(fb_backend &b)
     b.attend = attend;
     b.moe = moe;
     b.dense_attend = dense_attend;
+    b.patches = patches;
+    b.gather = gather;
+    b.gelu = gelu;
     b.sample = sample;
 }
 

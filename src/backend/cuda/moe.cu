@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(1024) route(Turn turn, const __grid_constant__
     __shared__ uint32_t keys[MAX_EXPERTS];
     const fb_moe_op &op = s.op;
     int row = blockIdx.x, lane = threadIdx.x, expert = threadIdx.x;
-    float bias = expert < s.experts ? op.bias[expert] : 0;
+    const float *biases = op.in_image && op.in_image[row] ? op.image_bias : op.bias;
+    float bias = expert < s.experts ? biases[expert] : 0;
 
     turn.release();
     turn.wait();

@@ -258,4 +258,5 @@ void fb_v41_configure(fb_model *model, fb_config *config)
     if (stages > 0 && model->limits.drafts)
         read_drafter(m, text, stages);
     lay_out_caches(m, text);
+    fb_vision_configure(&m->vision, model, config);
 }

@@ -116,10 +116,15 @@ static void gather_token(const fb_engram_table *table, const fb_engram_lookup *l
     int32_t classes[FB_ENGRAM_MAX_ORDER];
     int64_t rows[FB_ENGRAM_MAX_COLUMNS];
 
-    for (int32_t back = 0; back < table->hash.order; back++)
+    /* Zeros give a value of zero, which leaves the streams alone. */
+    if (fb_in_image(&history)) {
+        memset(values, 0, table->hash.columns * width);
+        memset(scales, 0, table->hash.columns * blocks);
+        return;
+    }
+    for (int32_t back = 0, at = history.position; back < table->hash.order; back++, at--)
         classes[back] =
-            lookup->classes[back > history.position ? lookup->pad_token
-                                                    : history.tokens[history.position - back]];
+            lookup->classes[at < fb_text_from(&history) ? lookup->pad_token : history.tokens[at]];
     fb_engram_hash_rows(&table->hash, classes, rows);
 
     /* Every row misses the caches and the TLB: ask for all of them before waiting for one. */

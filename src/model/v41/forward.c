@@ -203,6 +203,8 @@ static void feed_forward(const v41_model *m, const v41_layer *layer, int32_t row
                                        .top = layer->top,
                                        .logits = logits,
                                        .bias = layer->router_bias,
+                                       .image_bias = layer->image_router_bias,
+                                       .in_image = layer->image_router_bias ? m->in_image : NULL,
                                        .scale = m->routed_scale,
                                        .experts = layer->experts,
                                        .in = act->x_q8,
@@ -241,13 +243,14 @@ void fb_v41_head(const v41_model *m, const v41_layer *last, int32_t rows, const 
 
 void fb_v41_forward(fb_model *model)
 {
-    const v41_model *m = (v41_model *)model;
+    v41_model *m = (v41_model *)model;
     const fb_step_rows *step = &model->step;
     const v41_layer *before = NULL;
     fb_backend *backend = model->backend;
 
     backend->embed(backend,
                    &(fb_embed_op){step->rows.count, m->embed, step->tokens, m->act.streams});
+    m->in_image = step->image_rows ? fb_vision_place(&m->vision, step, m->act.streams) : NULL;
     for (int32_t index = 0; index < m->layer_count; before = &m->layers[index++])
         fb_v41_layer(m, &m->layers[index], before, step->rows, fb_step_layer(step, index));
     if (step->logit_rows > 0)

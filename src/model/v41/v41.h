@@ -3,6 +3,7 @@
 
 #include "model/family.h"
 #include "model/v41/engram.h"
+#include "model/v41/vision.h"
 
 #define V41_MAX_STAGES FB_MAX_PRODUCTS /* Their context entries come from one call. */
 #define V41_MAX_ENGRAMS 8
@@ -51,7 +52,7 @@ typedef struct {
         const float *k_norm;
     } indexer;
     const fb_matrix *router, *shared_gate_up, *shared_down;
-    const float *router_bias;
+    const float *router_bias, *image_router_bias;
     const fb_experts *experts;
 
     fb_tensor chosen; /* Its own, so that a benchmark can count experts after the step. */
@@ -90,7 +91,9 @@ typedef struct {
     fb_engram_lookup lookup;
     v41_engram engrams[V41_MAX_ENGRAMS];
     v41_drafter drafter;
+    fb_vision vision;
     v41_activations act;
+    const uint8_t *in_image; /* Marks the step's rows, on the device. NULL if it has no image. */
 } v41_model;
 
 /* The router and mHC have few rows, so their columns are cut up to fill a GPU. */

@@ -103,6 +103,8 @@ static void load_ffn(const v41_model *m, v41_layer *layer, fb_loader *loader, co
     fb_loader_enter(loader, "%sffn.", name);
     layer->router = load_segmented(loader, "gate", FB_WEIGHT_BF16, count, m->dim);
     layer->router_bias = load_f32(loader, "gate.bias", count, 0, 0);
+    if (m->base.info.images.max_tokens && layer < m->layers + m->layer_count)
+        layer->image_router_bias = load_f32(loader, "gate.bias_vl", count, 0, 0);
     fb_loader_enter(loader, "%sffn.shared_experts.", name);
     load_expert(m, loader, FB_WEIGHT_FP8, shared, 1);
     layer->shared_gate_up = fb_load_spec(
@@ -268,6 +270,7 @@ void fb_v41_load(fb_model *model, fb_loader *loader)
     m->embed = fb_load_table(loader, "embed", model->info.vocab_size, m->dim);
     m->head = load_bf16(loader, "head", model->info.vocab_size, m->dim);
     m->norm = fb_load_norm(loader, "norm", m->dim);
+    fb_vision_load(&m->vision, m->dim, loader);
     for (int32_t index = 0; index < m->layer_count + m->stage_count; index++) {
         m->layers[index].frequencies = m->layers[index].ratio ? global : window;
         load_layer(m, index, loader);
