@@ -78,6 +78,8 @@ def main() -> None:
     print(", ".join(sorted({f"{package.name} {package.version}" for package in found})))
     for failure in report.failures(timings):
         print(failure)
+    rest = sorted({kernel for profile in ours.values() for kernel in profile.rest})
+    print(f"Our kernels in {report.REST}: {', '.join(rest)}")
     for case in cases:
         profile = ours.get(case, Profile())
         lines = report.compare(operations[case], profile.operations_ms, timings)

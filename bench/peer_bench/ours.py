@@ -16,6 +16,7 @@ from .step import CHUNK_ROWS, STREAMS, Case, Model
 class Profile:
     wall_ms: float = math.nan  # Of other steps, which were not profiled.
     operations_ms: dict[str, float] = field(default_factory=dict)
+    rest: list[str] = field(default_factory=list)  # The kernels that no peer stands beside.
 
 
 def operation_of(m: Model, kernel: str) -> str:
@@ -56,4 +57,5 @@ def profiles(finback: Path, folder: Path, m: Model, cases: list[Case]) -> Iterat
         times: dict[str, float] = defaultdict(float)
         for kernel in record["profile"]:
             times[operation_of(m, kernel["name"])] += kernel["us"] / 1000
-        yield Profile(record.get("step_ms") or record["ms"], dict(times))
+        rest = [k["name"] for k in record["profile"] if operation_of(m, k["name"]) == REST]
+        yield Profile(record.get("step_ms") or record["ms"], dict(times), rest)
