@@ -115,6 +115,13 @@ fb_status fb_pull(const fb_options *options, char **folder, fb_error *err);
 
 /* ---- Conversations ---- */
 
+/* A decoded image, from fb_image_open. Copies of it share the pixels. */
+typedef struct {
+    int32_t token, token_count; /* In a prompt it is this token, this many times. */
+    size_t at; /* In a message, its offset in the content; in a request, its first position. */
+    struct fb_pixels *pixels;
+} fb_image;
+
 typedef struct {
     fb_text name, description;
     fb_text parameters; /* A JSON Schema's text. Empty stands for {}. */
@@ -143,6 +150,8 @@ typedef struct {
     fb_text call_id;      /* Tool. Results may come in any order, but must pair with the calls. */
     const fb_tool *tools; /* System: deferred tools that become available here. */
     size_t tool_count;
+    const fb_image *images; /* User, system or tool; in order. Each is a content part of no text. */
+    size_t image_count;
 } fb_message;
 
 typedef enum { FB_TOOLS_AUTO, FB_TOOLS_NONE, FB_TOOLS_REQUIRED, FB_TOOLS_NAMED } fb_tool_choice;
@@ -222,6 +231,12 @@ fb_text fb_spell(const fb_codec *codec, int32_t id);
 fb_status fb_render(const fb_codec *codec, const fb_conversation *conversation, fb_tokens *prompt,
                     fb_answer_format *format, fb_error *err);
 
+/* The same for a conversation with images. `images` has room for all of them, and gets them as a
+ * request takes them. */
+fb_status fb_render_with_images(const fb_codec *codec, const fb_conversation *conversation,
+                                fb_tokens *prompt, fb_answer_format *format, fb_image *images,
+                                fb_error *err);
+
 /* ---- The engine ---- */
 
 typedef struct fb_engine fb_engine;
@@ -247,6 +262,12 @@ const fb_codec *fb_engine_codec(const fb_engine *engine);
 /* 64 hexadecimal digits that cover all that results depend on beside the request: the weights, the
  * numerics id and processed_logprobs. Weights that are not in the hub's cache are read once. */
 fb_status fb_engine_identity(const fb_engine *engine, char out[65], fb_error *err);
+
+/* Decodes a PNG, JPEG or WebP file, and scales it for the engine's model. One past
+ * FB_MAX_IMAGE_PIXELS or FB_MAX_IMAGE_SIDE is refused from its header. *out is zeroed on failure.
+ */
+fb_status fb_image_open(const fb_engine *engine, fb_text file, fb_image *out, fb_error *err);
+void fb_image_close(fb_image *image); /* For one copy only. Accepts a zeroed one. */
 
 /* ---- Requests ---- */
 
@@ -282,6 +303,8 @@ typedef struct {
 typedef struct {
     const int32_t *prompt;
     size_t prompt_count;
+    const fb_image *images; /* In order. The prompt holds their tokens. */
+    size_t image_count;
     fb_answer_format format;
     void *user; /* Comes back in each output. */
 

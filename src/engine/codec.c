@@ -133,11 +133,18 @@ fb_text fb_spell(const fb_codec *codec, int32_t id)
     return codec->tokenizer ? fb_token_bytes(codec->tokenizer, id) : (fb_text){0};
 }
 
-fb_status fb_render(const fb_codec *codec, const fb_conversation *conversation, fb_tokens *prompt,
-                    fb_answer_format *format, fb_error *err)
+fb_status fb_render_with_images(const fb_codec *codec, const fb_conversation *conversation,
+                                fb_tokens *prompt, fb_answer_format *format, fb_image *images,
+                                fb_error *err)
 {
     FB_TRY(fb_codec_require(codec, err));
     if (!codec->chat)
         return fb_fail(err, FB_INVALID, "%s", codec->chat_error.message);
-    return fb_chat_render(codec->chat, conversation, prompt, format, err);
+    return fb_chat_render(codec->chat, conversation, prompt, format, images, err);
+}
+
+fb_status fb_render(const fb_codec *codec, const fb_conversation *conversation, fb_tokens *prompt,
+                    fb_answer_format *format, fb_error *err)
+{
+    return fb_render_with_images(codec, conversation, prompt, format, NULL, err);
 }

@@ -150,6 +150,7 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
                                    .model = engine->model};
 
     engine->job_context = (fb_job_context){.codec = engine->codec,
+                                           .model = fb_model_get_info(engine->model),
                                            .vocab_size = engine->info.vocab_size,
                                            .max_model_len = limits->positions,
                                            .root = cache.enabled ? &engine->root : NULL};
@@ -162,6 +163,7 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
         !fb_batch_init(&engine->batch, limits, options->processed_logprobs) ||
         !fb_drafting_init(&engine->drafting) || !fb_outputs_init(&engine->outputs, limits->spans))
         return fb_fail(err, FB_NO_MEMORY, "no memory for steps of %d sequences", limits->spans);
+    engine->scheduler.max_image_tokens = engine->layout.info.step_image_tokens;
     return fb_masks_init(&engine->masks, engine->codec, engine->info.vocab_size, limits->logit_rows,
                          mask_threads(engine, options), err);
 }

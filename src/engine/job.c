@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/system.h"
+#include "engine/images.h"
 
 /* Each sample has its own copy of these. */
 #define MAX_STOPS 256
@@ -173,6 +174,9 @@ static bool copy_settings(fb_job *job, const fb_job_context *context, const fb_r
     job->min_length = job->prompt_count + request->min_tokens;
     job->max_length =
         request->max_tokens < 0 ? context->max_model_len : job->prompt_count + request->max_tokens;
+    job->images = fb_images_copy(request);
+    if (request->image_count > 0 && !job->images)
+        return false;
     job->keep_stop = request->keep_stop;
     job->prompt_top_logprobs = request->prompt_logprobs;
     if (request->prompt_logprobs >= 0) {
@@ -207,6 +211,8 @@ static bool start_sample(fb_job *job, int32_t index, const fb_job_context *conte
         !fb_adjustments_init(&sample->adjustments, request, job->max_length - job->prompt_count,
                              context->vocab_size))
         return false;
+    sequence->images = job->images;
+    sequence->image_count = (int32_t)request->image_count;
     sequence->load = sample->adjustments.count;
     if (index > 0) {
         sequence->leader = &job->samples[0].sequence;
@@ -250,6 +256,7 @@ fb_status fb_job_create(const fb_job_context *context, const fb_request *request
     FB_TRY(check_length(request, context->max_model_len, err));
     FB_TRY(check_stops(request, context->codec, err));
     FB_TRY(check_tokens(request, context->vocab_size, err));
+    FB_TRY(fb_images_check(context->model, request, err));
 
     fb_job *job = calloc(1, sizeof *job + request->n * sizeof *job->samples);
     fb_status status = job ? fill(job, context, request, err)
@@ -272,6 +279,7 @@ void fb_job_free(fb_job *job)
         fb_matcher_free(sample->matcher);
         fb_parser_close(sample->parser);
     }
+    free(job->images);
     free(job->stop_tokens);
     free(job->prompt_logprobs);
     free(job);

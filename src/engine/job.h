@@ -39,6 +39,7 @@ struct fb_job {
     void *user;
     fb_sample_row settings; /* What all its rows have in common. */
     int32_t prompt_count, min_length, max_length;
+    fb_placed_image *images;
     int32_t *stop_tokens; /* Sorted. With the end tokens, unless those are ignored. */
     int32_t stop_token_count;
     bool keep_stop;
@@ -56,6 +57,7 @@ struct fb_job {
 /* What requests are checked against and made with. */
 typedef struct {
     const fb_codec *codec;
+    const fb_model_info *model;
     int32_t vocab_size, max_model_len;
     const fb_digest *root; /* That of the prefix cache's names, or NULL if it is off. */
 } fb_job_context;

@@ -143,6 +143,25 @@ static int32_t logits_among(const fb_sequence *sequence, int32_t count)
     return count > 0 ? FB_MAX(sequence->computed + count - fb_sequence_goal(sequence), 0) : 0;
 }
 
+/* Counts the images that a sequence's share would newly touch if it ended at *end, and brings that
+ * forward to the first for which the step has no room. */
+static int32_t fit_images(const fb_scheduler *scheduler, const fb_sequence *sequence, int32_t *end)
+{
+    int32_t tokens = 0, from = sequence->computed + sequence->share;
+
+    for (int32_t i = 0; i < sequence->image_count && sequence->images[i].first < *end; i++) {
+        int32_t first = sequence->images[i].first, count = sequence->images[i].canvas.tokens;
+
+        if (first + count <= from || (first < from && sequence->share > 0))
+            continue;
+        if (scheduler->image_tokens + tokens + count > scheduler->max_image_tokens)
+            *end = first;
+        else
+            tokens += count;
+    }
+    return tokens;
+}
+
 /* Adds up to `wanted` rows to a sequence's share of the step, as far as every limit allows. */
 static void grant(fb_scheduler *scheduler, fb_sequence *sequence, int32_t wanted)
 {
@@ -157,6 +176,9 @@ static void grant(fb_scheduler *scheduler, fb_sequence *sequence, int32_t wanted
     end = FB_MIN(end, (first / FB_PAGE_TOKENS + 1 + windows) * FB_PAGE_TOKENS);
     if (end > sequence->length && !fb_prefix_take_pages(&scheduler->cache, sequence, end))
         end = sequence->held.page_count * FB_PAGE_TOKENS;
+
+    int32_t image_tokens = fit_images(scheduler, sequence, &end);
+
     if (end <= first + had || scheduler->load + load > limits->adjustments)
         return;
 
@@ -165,6 +187,7 @@ static void grant(fb_scheduler *scheduler, fb_sequence *sequence, int32_t wanted
     scheduler->logit_rows += logits_among(sequence, sequence->share) - logits_among(sequence, had);
     scheduler->spare_windows = windows - extra_windows(sequence, sequence->share);
     scheduler->load += load;
+    scheduler->image_tokens += image_tokens;
 }
 
 /* The most rows that a sequence in its prompt should run now. */
@@ -227,6 +250,8 @@ static void add_span(fb_scheduler *scheduler, fb_sequence *sequence)
         .cached = held->cached,
         .pages = sequence->pages,
         .window_pages = sequence->windows,
+        .images = sequence->images,
+        .image_count = sequence->image_count,
     };
 }
 
@@ -246,6 +271,7 @@ void fb_scheduler_plan(fb_scheduler *scheduler)
     admit(scheduler, promised);
 
     scheduler->span_count = scheduler->rows = scheduler->logit_rows = scheduler->load = 0;
+    scheduler->image_tokens = 0;
     count_spare_windows(scheduler);
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         sequence->share = 0;

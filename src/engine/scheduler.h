@@ -13,6 +13,7 @@
 typedef struct {
     fb_prefix_cache cache;
     fb_model_limits limits;
+    int32_t max_image_tokens; /* The model's step_image_tokens. */
     bool skip_prompts; /* For benchmarks: take whatever the pages hold for a prompt's entries. */
 
     fb_sequence_list waiting, running; /* Oldest first. */
@@ -25,7 +26,8 @@ typedef struct {
     int32_t span_count, rows, logit_rows;
     bool only_decodes;
 
-    int32_t load, spare_windows; /* What the step being planned has used, and has left. */
+    int32_t load, image_tokens,
+        spare_windows; /* What the step being planned has used, and has left. */
 } fb_scheduler;
 
 /* The window pages that this many places own, and the fewest that let prompts advance. */

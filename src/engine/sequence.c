@@ -36,6 +36,19 @@ void fb_sequence_destroy(fb_sequence *sequence)
     free(sequence->snapshots);
 }
 
+/* Those that start in the page. Later pages have them through its name. */
+static void add_images(fb_sha256 *hash, const fb_sequence *sequence, int32_t page)
+{
+    for (int32_t i = 0; i < sequence->image_count; i++) {
+        const fb_placed_image *image = &sequence->images[i];
+
+        if (image->first / FB_PAGE_TOKENS != page)
+            continue;
+        fb_sha256_add(hash, &image->first, sizeof image->first);
+        fb_sha256_add(hash, &image->canvas.digest, sizeof image->canvas.digest);
+    }
+}
+
 void fb_sequence_name_pages(fb_sequence *sequence)
 {
     for (int32_t page = sequence->name_count; page < sequence->length / FB_PAGE_TOKENS; page++) {
@@ -46,6 +59,7 @@ void fb_sequence_name_pages(fb_sequence *sequence)
                       sizeof(fb_digest));
         fb_sha256_add(&hash, sequence->tokens + page * FB_PAGE_TOKENS,
                       FB_PAGE_TOKENS * sizeof *sequence->tokens);
+        add_images(&hash, sequence, page);
         sequence->names[sequence->name_count++] = fb_sha256_finish(&hash);
     }
 }

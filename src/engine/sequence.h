@@ -3,8 +3,8 @@
 
 #include <sys/queue.h>
 
-#include "backend/tensor.h"
 #include "base/hash.h"
+#include "model/model.h"
 
 typedef enum {
     FB_SEQUENCE_OUT,     /* Not yet added, or removed. */
@@ -32,6 +32,8 @@ typedef struct {
 typedef struct fb_sequence {
     int32_t *tokens; /* `length` of them, then the drafts. */
     int32_t length, draft_count;
+    const fb_placed_image *images; /* Borrowed. */
+    int32_t image_count;
     int32_t computed;          /* The positions that have run. */
     int32_t scored, score_end; /* The prompt's positions that still need logits. */
     int32_t reused;            /* Where its first run began; -1 before that. */
@@ -43,7 +45,7 @@ typedef struct fb_sequence {
     TAILQ_ENTRY(fb_sequence) link;
     int32_t share; /* The scheduler's: its rows in the step being planned. */
 
-    /* By page. names[i] stands for the root and all tokens through page i. */
+    /* By page. names[i] stands for the root and all tokens and images through page i. */
     int32_t *pages, *windows;
     fb_digest root, *names;
     int32_t name_count;

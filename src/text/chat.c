@@ -126,14 +126,15 @@ int32_t fb_chat_end_token(const fb_chat *chat)
 }
 
 fb_status fb_chat_render(const fb_chat *chat, const fb_conversation *conversation,
-                         fb_tokens *prompt, fb_answer_format *answer, fb_error *err)
+                         fb_tokens *prompt, fb_answer_format *answer, fb_image *images,
+                         fb_error *err)
 {
     size_t count = prompt->count, *order = calloc(conversation->message_count + 1, sizeof *order);
     fb_status status = order ? fb_conversation_check(conversation, chat->format, order, err)
                              : fb_fail(err, FB_NO_MEMORY, "no memory for the prompt");
 
     if (status == FB_OK) {
-        fb_prompt_writer writer = {.chat = chat, .out = prompt, .err = err};
+        fb_prompt_writer writer = {.chat = chat, .out = prompt, .images = images, .err = err};
         fb_answer_format format = chat->format->render(&writer, conversation, order);
 
         status = fb_write_finish(&writer);

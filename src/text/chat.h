@@ -21,6 +21,8 @@ int32_t fb_chat_end_token(const fb_chat *chat); /* Ends the assistant's turn. */
 
 /* Appends the conversation's prompt to *prompt, and says how to parse the answer. Refuses bad or
  * repeated tool names, a tool choice with no such tool, and calls not followed by their results.
- * `answer` may be NULL. On failure *prompt keeps its count. */
+ * `answer` may be NULL, and so may `images` if there are none. On failure *prompt keeps its count.
+ */
 fb_status fb_chat_render(const fb_chat *chat, const fb_conversation *conversation,
-                         fb_tokens *prompt, fb_answer_format *answer, fb_error *err);
+                         fb_tokens *prompt, fb_answer_format *answer, fb_image *images,
+                         fb_error *err);

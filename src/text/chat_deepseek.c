@@ -111,7 +111,7 @@ static void write_preamble(fb_prompt_writer *writer, const fb_conversation *conv
                          "thorough the reasoning)\n\n",
                          conversation->effort ? conversation->effort : DEFAULT_EFFORT);
     if (system)
-        fb_write_text(writer, system->content);
+        fb_write_content(writer, system);
     if (tools) {
         fb_write_markup(writer, tools_head);
         write_tools(writer, conversation->tools, conversation->tool_count,
@@ -190,7 +190,7 @@ static void write_message(fb_prompt_writer *writer, const fb_message *message, f
     switch (message->role) {
     case FB_ROLE_SYSTEM:
         fb_write_markup(writer, SYSTEM);
-        fb_write_text(writer, message->content);
+        fb_write_content(writer, message);
         write_deferred_tools(writer, message);
         break;
     case FB_ROLE_REMINDER:
@@ -204,7 +204,7 @@ static void write_message(fb_prompt_writer *writer, const fb_message *message, f
         fb_write_markup(writer,
                         previous == FB_ROLE_USER || previous == FB_ROLE_TOOL ? "\n\n" : USER);
         fb_write_markup(writer, result ? "<tool_result>" : "");
-        fb_write_text(writer, message->content);
+        fb_write_content(writer, message);
         fb_write_markup(writer, result ? "</tool_result>" : "");
         break;
     case FB_ROLE_ASSISTANT:
@@ -236,7 +236,8 @@ static fb_answer_format open_answer(fb_prompt_writer *writer, const fb_message *
 
 static bool is_empty_system(const fb_message *message)
 {
-    return message->role == FB_ROLE_SYSTEM && !message->content.length && !message->tool_count;
+    return message->role == FB_ROLE_SYSTEM && !message->content.length && !message->tool_count &&
+           !message->image_count;
 }
 
 static fb_answer_format render(fb_prompt_writer *writer, const fb_conversation *conversation,

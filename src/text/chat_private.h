@@ -8,6 +8,7 @@
 typedef struct {
     const fb_chat *chat;
     fb_tokens *out;
+    fb_image *images; /* Where the next image is listed. */
     fb_buffer stretch;
     fb_status status;
     fb_error *err;
@@ -15,6 +16,9 @@ typedef struct {
 
 /* Writes text that came from outside. Nothing in it becomes a marker. */
 void fb_write_text(fb_prompt_writer *writer, fb_text text);
+
+/* The same for a message's content, with its images. */
+void fb_write_content(fb_prompt_writer *writer, const fb_message *message);
 
 /* Writes the format's own words, in which its markers' spellings stand for those tokens. */
 void fb_write_markup(fb_prompt_writer *writer, const char *markup);
@@ -31,7 +35,7 @@ typedef fb_answer_format fb_chat_renderer(fb_prompt_writer *writer,
 typedef struct {
     const char *name;
     fb_chat_renderer *render;
-    bool has_tools;          /* And reminders. */
+    bool has_tools;          /* And reminders, and images. */
     const char *markers[10]; /* Ends in NULL. The first one ends a turn. */
 } fb_chat_format;
 

@@ -123,6 +123,22 @@ static fb_status pair_results(const fb_conversation *conversation, size_t index,
     return FB_OK;
 }
 
+static fb_status check_images(const fb_message *message, const fb_chat_format *format,
+                              fb_error *err)
+{
+    if (message->image_count && !format->has_tools)
+        return fb_fail(err, FB_INVALID, "images are not supported with the %s chat format",
+                       format->name);
+    if (message->image_count &&
+        (message->role == FB_ROLE_ASSISTANT || message->role == FB_ROLE_REMINDER))
+        return fb_fail(err, FB_INVALID, "only user, system and tool messages can have images");
+    for (size_t i = 0, least = 0; i < message->image_count; least = message->images[i++].at)
+        if (message->images[i].at < least || message->images[i].at > message->content.length)
+            return fb_fail(err, FB_INVALID, "images[%zu].at: found %zu, expected %zu to %zu", i,
+                           message->images[i].at, least, message->content.length);
+    return FB_OK;
+}
+
 static fb_status check_message(const fb_conversation *conversation, const fb_chat_format *format,
                                size_t index, size_t *order, fb_string_table *scratch, fb_error *err)
 {
@@ -130,6 +146,7 @@ static fb_status check_message(const fb_conversation *conversation, const fb_cha
 
     FB_TRY(fb_utf8_check(message->content, err));
     FB_TRY(fb_utf8_check(message->reasoning, err));
+    FB_TRY(check_images(message, format, err));
     if (!format->has_tools && (message->call_count || message->tool_count ||
                                message->role == FB_ROLE_TOOL || message->role == FB_ROLE_REMINDER))
         return fb_fail(err, FB_INVALID,

@@ -16,6 +16,32 @@ void fb_write_text(fb_prompt_writer *writer, fb_text text)
     fb_buffer_add(&writer->stretch, text.data, text.length);
 }
 
+static void write_image(fb_prompt_writer *writer, fb_image image)
+{
+    end_stretch(writer);
+    if (writer->status != FB_OK)
+        return;
+    if (!writer->images) {
+        writer->status = fb_fail(writer->err, FB_INVALID, "images need fb_render_with_images");
+        return;
+    }
+    image.at = writer->out->count;
+    *writer->images++ = image;
+    for (int32_t i = 0; i < image.token_count && writer->status == FB_OK; i++)
+        writer->status = fb_tokens_add(writer->out, image.token, writer->err);
+}
+
+void fb_write_content(fb_prompt_writer *writer, const fb_message *message)
+{
+    size_t written = 0;
+
+    for (size_t i = 0; i < message->image_count; written = message->images[i++].at) {
+        fb_write_text(writer, fb_text_slice(message->content, written, message->images[i].at));
+        write_image(writer, message->images[i]);
+    }
+    fb_write_text(writer, fb_text_slice(message->content, written, message->content.length));
+}
+
 /* The marker that the text starts with, or -1. */
 static int32_t marker_at(const fb_tokenizer *tokenizer, fb_text text, const char *const *markers)
 {

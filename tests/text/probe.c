@@ -222,7 +222,7 @@ static fb_status render_request(const json_t *request, fb_tokens *prompt, fb_ans
     if (status == FB_OK)
         status = fb_chat_open(folder.text, tokenizer, &chat, err);
     if (status == FB_OK) {
-        status = fb_chat_render(chat, &conversation, prompt, answer, err);
+        status = fb_chat_render(chat, &conversation, prompt, answer, NULL, err);
         *end_token = fb_chat_end_token(chat);
     }
     json_decref(store.texts);

@@ -51,12 +51,12 @@ static void invalid_utf8_is_refused(void **state)
 
         assert_fails(fb_tokenizer_encode(*state, message.content, FB_ENCODE_ADDED, &tokens, &err),
                      FB_INVALID, "offset 2");
-        assert_fails(fb_chat_render(chat, &conversation, &tokens, NULL, &err), FB_INVALID,
+        assert_fails(fb_chat_render(chat, &conversation, &tokens, NULL, NULL, &err), FB_INVALID,
                      "messages[0]: the text is not UTF-8");
         message.content = fb_text_of("Hi");
         conversation.tools = &tool;
         conversation.tool_count = 1;
-        assert_fails(fb_chat_render(chat, &conversation, &tokens, NULL, &err), FB_INVALID,
+        assert_fails(fb_chat_render(chat, &conversation, &tokens, NULL, NULL, &err), FB_INVALID,
                      "not UTF-8");
         assert_int_equal(tokens.count, 0);
     }
