@@ -52,10 +52,10 @@ static fb_status require_index(fb_masks *masks, fb_error *err)
     return status;
 }
 
-/* A model that might have opened its reasoning is held to the constraint at once. */
 static fb_match_start start_of(fb_phase phase)
 {
     return phase == FB_PHASE_REASONING ? FB_MATCH_FROM_REASONING
+           : phase == FB_PHASE_OPENING ? FB_MATCH_FROM_OPENING
            : phase == FB_PHASE_CALLS   ? FB_MATCH_FROM_CALLS
                                        : FB_MATCH_FROM_CONTENT;
 }

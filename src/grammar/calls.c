@@ -11,8 +11,8 @@ typedef struct {
     fb_builder *b;
     fb_json_rules *json;
     fb_container_syntax syntax;
-    const fb_tool *tool;
     fb_text schema;
+    bool strict;
     uint32_t rule;
 } tool_job;
 
@@ -62,7 +62,7 @@ static uint32_t after_name(fb_writer *w, fb_formula *value)
 static void write_parameters(void *argument)
 {
     tool_job *job = argument;
-    fb_writer w = fb_writer_start(job->b, job->json, !job->tool->strict);
+    fb_writer w = fb_writer_start(job->b, job->json, !job->strict);
     fb_cases cases =
         fb_cases_of(&w.logic, fb_schema_read(&w.logic, fb_datum_parse(job->b->c, job->schema)));
 
@@ -75,31 +75,60 @@ static void write_parameters(void *argument)
     fb_writer_finish(&w);
 }
 
-static uint32_t emit_invoke(tool_job *job)
+/* FB_NOWHERE if the tool is not strict and nothing of its schema can be enforced. */
+static uint32_t emit_parameters(tool_job *job, fb_text schema, bool strict)
+{
+    job->schema = schema.length ? schema : FB_TEXT("{}");
+    job->strict = strict;
+    job->b->c->place = NULL;
+    if (strict)
+        write_parameters(job);
+    else if (!fb_attempt_optional(job->b->c, write_parameters, job))
+        return FB_NOWHERE;
+    return job->rule;
+}
+
+/* Returns the rule for a call of any tool, from its name on. */
+static uint32_t emit_invokes(tool_job *job, const fb_constraint *constraint,
+                             const fb_tool **current)
 {
     fb_builder *b = job->b;
-    fb_text name = job->tool->name;
-    uint32_t node;
+    uint32_t *parameters = FB_NEW(b->c, uint32_t, constraint->tool_count), any = fb_add_node(b);
+    uint32_t end = fb_emit_bytes(b, FB_TEXT("</" FB_DSML_BYTE " invoke>\n"), FB_RETURN);
+    uint32_t unchecked = emit_parameters(job, (fb_text){0}, true);
+    const bool *live;
 
-    if (fb_utf8_valid_length(name) < name.length || !fb_dfa_matches(b->c, job->syntax.keys, name))
-        fb_refuse(b->c, "its name must be UTF-8 text without quotes or control characters");
-    job->schema = job->tool->parameters.length ? job->tool->parameters : FB_TEXT("{}");
-    if (job->tool->strict) {
-        write_parameters(job);
-    } else if (!fb_attempt_optional(b->c, write_parameters, job)) {
-        job->schema = FB_TEXT("{}");
-        write_parameters(job);
+    for (size_t i = 0; i < constraint->tool_count; i++) {
+        const fb_tool *tool = *current = &constraint->tools[i];
+
+        parameters[i] = emit_parameters(job, tool->parameters, tool->strict);
     }
-    node = fb_emit_call(b, job->rule,
-                        fb_emit_bytes(b, FB_TEXT("</" FB_DSML_BYTE " invoke>\n"), FB_RETURN));
-    return fb_emit_bytes(b, name, fb_emit_bytes(b, FB_TEXT("\">\n"), node));
+    /* Tools that are not strict may have used up the budget, and must not fail the request. What is
+     * left to do is in proportion to what has been done. */
+    b->c->work_left = FB_MAX_COMPILE_WORK;
+    b->c->place = NULL;
+    live = fb_builder_live_nodes(b);
+    for (size_t i = 0; i < constraint->tool_count; i++) {
+        const fb_tool *tool = *current = &constraint->tools[i];
+        uint32_t node;
+
+        if (fb_utf8_valid_length(tool->name) < tool->name.length ||
+            !fb_dfa_matches(b->c, job->syntax.keys, tool->name))
+            fb_refuse(b->c, "its name must be UTF-8 text without quotes or control characters");
+        if (tool->strict && !live[parameters[i]])
+            fb_refuse(b->c, "no object can match its parameters");
+        node = fb_emit_call(b, live[parameters[i]] ? parameters[i] : unchecked, end);
+        fb_add_link(b, any, fb_emit_bytes(b, tool->name, fb_emit_bytes(b, FB_TEXT("\">\n"), node)));
+    }
+    *current = NULL;
+    return any;
 }
 
 fb_calls_rules fb_calls_emit(fb_builder *b, fb_json_rules *json, const fb_constraint *constraint,
-                             uint32_t *invokes, const fb_tool **current)
+                             const fb_tool **current)
 {
     uint32_t line_end = fb_emit_bytes(b, FB_TEXT("\n"), FB_RETURN);
-    uint32_t names = fb_add_node(b), after_invoke = fb_add_node(b), opening;
+    uint32_t after_invoke = fb_add_node(b), opening;
     tool_job job = {
         b, json,
         .syntax = {.empty = fb_emit_either(b, line_end, FB_RETURN),
@@ -110,14 +139,8 @@ fb_calls_rules fb_calls_emit(fb_builder *b, fb_json_rules *json, const fb_constr
                    .spelling = FB_SPELL_RAW,
                    .before_key = FB_TEXT("<" FB_DSML_BYTE " parameter name=\""),
                    .value = after_name}};
+    uint32_t names = emit_invokes(&job, constraint, current);
     fb_calls_rules rules;
-
-    for (size_t i = 0; i < constraint->tool_count; i++) {
-        *current = job.tool = &constraint->tools[i];
-        invokes[i] = emit_invoke(&job);
-        fb_add_link(b, names, invokes[i]);
-    }
-    *current = NULL;
 
     rules.after_header = fb_emit_bytes(b, FB_TEXT("<" FB_DSML_BYTE " invoke name=\""),
                                        fb_emit_call(b, names, after_invoke));

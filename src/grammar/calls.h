@@ -10,6 +10,6 @@ typedef struct {
     uint32_t after_header; /* After "<｜DSML｜ calls>\n". */
 } fb_calls_rules;
 
-/* Sets invokes[i] to the rule for a call of tool i, and *current to the tool being compiled. */
+/* Sets *current to the tool being compiled. */
 fb_calls_rules fb_calls_emit(fb_builder *b, fb_json_rules *json, const fb_constraint *constraint,
-                             uint32_t *invokes, const fb_tool **current);
+                             const fb_tool **current);

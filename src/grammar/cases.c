@@ -1,5 +1,7 @@
 /* Splits a formula into cases. Each branch is taken with the facts gathered so far in hand, and is
  * dropped as soon as they rule it out, so the usual oneOf comes to one case for each branch. */
+#include <stdlib.h>
+
 #include "base/numbers.h"
 #include "grammar/formula.h"
 
@@ -12,6 +14,15 @@ void fb_fact_give_up(fb_logic *l, const fb_formula *fact, const char *reason)
         return;
     l->c->place = fact->place;
     fb_refuse(l->c, "%s", reason);
+}
+
+void fb_case_add(fb_logic *l, fb_case *to, fb_formula *fact)
+{
+    fb_facts *facts = FB_NEW(l->c, fb_facts, 1);
+
+    *facts = (fb_facts){fact, to->facts};
+    to->facts = facts;
+    to->size++;
 }
 
 fb_formulas fb_case_facts(fb_logic *l, fb_case of, unsigned type)
@@ -46,13 +57,13 @@ static const fb_dfa *intersect(fb_logic *l, const fb_dfa *a, const fb_dfa *b)
     return entry->constant;
 }
 
-const fb_dfa *fb_case_strings(fb_logic *l, fb_case of)
+const fb_dfa *fb_case_strings(fb_logic *l, fb_case of, bool agreed)
 {
     const fb_dfa *strings = fb_dfa_anything();
 
     FB_EACH_FACT (fact, of)
         if (fact->kind == FB_SPELLED && fact->types == FB_TYPE_STRING)
-            strings = intersect(l, strings, fact->dfa);
+            strings = intersect(l, strings, agreed && fact->agreed ? fact->agreed : fact->dfa);
     return strings;
 }
 
@@ -102,7 +113,7 @@ const fb_dfa *fb_fact_keys(fb_logic *l, fb_formula *fact)
                 known &= other->kind != FB_UNKNOWN;
             if (known)
                 keys = fb_dfa_or(l->c, keys,
-                                 fb_dfa_and(l->c, fb_case_strings(l, cases.items[i]),
+                                 fb_dfa_and(l->c, fb_case_strings(l, cases.items[i], false),
                                             fb_dfa_from_lengths(l->c, lengths.low, lengths.high)));
         }
         fact->dfa = keys;
@@ -112,10 +123,10 @@ const fb_dfa *fb_fact_keys(fb_logic *l, fb_formula *fact)
 
 bool fb_fact_chooses(fb_logic *l, fb_formula *fact, fb_text name)
 {
-    fb_spend(l->c, fact->names.count / 2);
-    for (size_t i = 0; i < fact->names.count; i++)
-        if (fb_text_equal(fact->names.items[i], name))
-            return false;
+    fb_spend(l->c, 8);
+    if (fact->names.count &&
+        bsearch(&name, fact->names.items, fact->names.count, sizeof name, fb_text_compare))
+        return false;
     return fb_dfa_matches(l->c, fb_fact_keys(l, fact), name);
 }
 
@@ -171,7 +182,7 @@ static bool string_may_hold(fb_logic *l, fb_case of)
                 return false;
         return true;
     }
-    strings = fb_case_strings(l, of);
+    strings = fb_case_strings(l, of, false);
     return lengths.low <= lengths.high && fb_dfa_is_live(strings, 0) &&
            strings->distance[0] <= lengths.high;
 }
@@ -306,18 +317,6 @@ static void refine_by_one_of(fb_logic *l, fb_case of, fb_formulas parts, bool ho
     }
 }
 
-static void refine_by_fact(fb_logic *l, fb_case of, fb_formula *fact, fb_cases *out)
-{
-    if (of.types & fact->types) {
-        fb_facts *facts = FB_NEW(l->c, fb_facts, 1);
-
-        *facts = (fb_facts){fact, of.facts};
-        of.facts = facts;
-        of.size++;
-    }
-    add_case(l, out, of);
-}
-
 /* Appends the cases of the values in `of` for which the formula holds, or fails. */
 static void refine(fb_logic *l, fb_case of, fb_formula *formula, bool holds, fb_cases *out)
 {
@@ -350,10 +349,13 @@ static void refine(fb_logic *l, fb_case of, fb_formula *formula, bool holds, fb_
         add_case(l, out, of);
         break;
     default:
-        if (holds)
-            refine_by_fact(l, of, formula, out);
-        else
+        if (!holds) {
             refine(l, of, fb_formula_opposite(l, formula), true, out);
+            break;
+        }
+        if (of.types & formula->types)
+            fb_case_add(l, &of, formula);
+        add_case(l, out, of);
     }
     fb_ascend(l->c);
     l->c->place = outer;

@@ -95,13 +95,18 @@ fb_charset fb_charset_fold_case(fb_compiler *c, fb_charset set)
     return folded;
 }
 
-fb_charset fb_charset_spaces(void)
+fb_charset fb_charset_common(fb_compiler *c, fb_charset a, fb_charset b)
 {
-    static fb_range spaces[] = {
-        {'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680}, {0x2000, 0x200A},
-        {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+    fb_charset common = {0};
 
-    return (fb_charset){spaces, FB_COUNT(spaces), FB_COUNT(spaces)};
+    for (size_t i = 0, k = 0; i < a.count && k < b.count;) {
+        fb_range x = a.items[i], y = b.items[k];
+
+        fb_charset_add(c, &common, FB_MAX(x.low, y.low), FB_MIN(x.high, y.high));
+        i += x.high <= y.high;
+        k += y.high <= x.high;
+    }
+    return common;
 }
 
 /* Where each run of one general category starts. Unicode 15 has about 3,300. */

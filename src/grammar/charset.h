@@ -15,14 +15,12 @@ typedef FB_LIST(fb_range) fb_charset;
 void fb_charset_add(fb_compiler *c, fb_charset *set, uint32_t low, uint32_t high);
 void fb_charset_add_all(fb_compiler *c, fb_charset *set, fb_charset more);
 void fb_charset_sort(fb_charset *set);
+fb_charset fb_charset_fold_case(fb_compiler *c, fb_charset set);
 
 /* These take sorted sets. */
 fb_charset fb_charset_invert(fb_compiler *c, fb_charset set);
-fb_charset fb_charset_fold_case(fb_compiler *c, fb_charset set);
+fb_charset fb_charset_common(fb_compiler *c, fb_charset a, fb_charset b);
 bool fb_charset_has(fb_charset set, uint32_t character);
-
-/* What \s matches in ECMAScript. Not to be added to. */
-fb_charset fb_charset_spaces(void);
 
 /* The characters of a general category such as Lu, L or Letter. Refuses other names. */
 fb_charset fb_charset_category(fb_compiler *c, fb_text name);

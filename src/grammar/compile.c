@@ -59,18 +59,17 @@ static void compile(void *argument)
     fb_grammar *grammar = job->grammar;
     fb_json_rules json = {0};
     fb_builder b;
-    uint32_t answer, *invokes;
+    uint32_t answer;
 
     check_size(&job->c, constraint);
     if (constraint->call_required && constraint->tool_count == 0)
         fb_refuse(&job->c, "a tool call is required, but there are no tools");
     fb_builder_start(&b, &job->c);
-    invokes = FB_NEW(&job->c, uint32_t, constraint->tool_count);
     grammar->content = answer = emit_answer(&b, &json, constraint);
     grammar->free_content = constraint->answer == FB_ANSWER_FREE && !constraint->call_required;
     grammar->has_tools = constraint->tool_count > 0;
     if (grammar->has_tools) {
-        fb_calls_rules calls = fb_calls_emit(&b, &json, constraint, invokes, &job->tool);
+        fb_calls_rules calls = fb_calls_emit(&b, &json, constraint, &job->tool);
 
         grammar->content =
             constraint->call_required ? calls.whole : fb_emit_either(&b, answer, calls.whole);
@@ -81,11 +80,6 @@ static void compile(void *argument)
 
     if (!fb_machine_reaches_end(&grammar->machine, answer))
         fb_refuse(&job->c, "no text can match it");
-    for (size_t i = 0; i < constraint->tool_count; i++) {
-        job->tool = &constraint->tools[i];
-        if (!fb_machine_reaches_end(&grammar->machine, invokes[i]))
-            fb_refuse(&job->c, "no object can match its parameters");
-    }
 }
 
 /* Messages quote the user's text, and may be logged or sent on in JSON. */

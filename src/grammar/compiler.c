@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <xxhash.h>
 
 #include "base/error.h"
@@ -133,4 +134,22 @@ int fb_text_compare(const void *left, const void *right)
     int order = a->length && b->length ? memcmp(a->data, b->data, FB_MIN(a->length, b->length)) : 0;
 
     return order ? order : (a->length > b->length) - (a->length < b->length);
+}
+
+fb_texts fb_texts_sorted(fb_compiler *c, const fb_text *texts, size_t count)
+{
+    fb_text *sorted = FB_NEW(c, fb_text, count);
+
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = texts[i];
+    qsort(sorted, count, sizeof *sorted, fb_text_compare);
+    return (fb_texts){sorted, count, count};
+}
+
+fb_text fb_text_join(fb_compiler *c, fb_text a, fb_text b)
+{
+    char *text = FB_NEW(c, char, a.length + b.length);
+
+    memcpy(mempcpy(text, a.data, a.length), b.data, b.length);
+    return (fb_text){text, a.length + b.length};
 }

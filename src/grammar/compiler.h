@@ -96,7 +96,9 @@ typedef struct fb_memo_entry {
 /* Finds the entry, or adds it with a copy of the key. Entries never move. */
 fb_memo_entry *fb_memo_at(fb_compiler *c, fb_memo *memo, const void *key, size_t key_bytes);
 
-int fb_text_compare(const void *left, const void *right); /* For qsort. */
+fb_text fb_text_join(fb_compiler *c, fb_text a, fb_text b);
+int fb_text_compare(const void *left, const void *right); /* For qsort and bsearch. */
+fb_texts fb_texts_sorted(fb_compiler *c, const fb_text *texts, size_t count); /* A copy. */
 
 /* For "%.*s" in a message. */
 #define FB_QUOTE(span) (int)((span).length < 200 ? (span).length : 200), (span).data

@@ -35,15 +35,20 @@ static fb_formula *equal_array(fb_logic *l, const fb_datum *array)
 static fb_formula *equal_object(fb_logic *l, const fb_datum *object)
 {
     fb_formula *others = fb_formula_new(l, FB_EVERY_KEY, FB_TYPE_OBJECT);
-    fb_formula *all = fb_formula_pair(l, FB_ALL_OF, fb_formula_type(l, FB_TYPE_OBJECT), others);
+    fb_formula *all = fb_formula_new(l, FB_ALL_OF, 0);
 
-    others->child = fb_formula_false(l);
+    FB_PUSH(l->c, all->parts, fb_formula_type(l, FB_TYPE_OBJECT));
     FB_EACH_CHILD (member, object) {
+        fb_formula *fact =
+            fb_formula_member(l, member->key, fb_formula_constants(l, member, false));
+
         FB_PUSH(l->c, others->names, member->key);
         FB_PUSH(l->c, all->parts, fb_formula_has_key(l, member->key));
-        FB_PUSH(l->c, all->parts,
-                fb_formula_member(l, member->key, fb_formula_constants(l, member, false)));
+        FB_PUSH(l->c, all->parts, fact);
     }
+    others->names = fb_texts_sorted(l->c, others->names.items, others->names.count);
+    others->child = fb_formula_false(l);
+    FB_PUSH(l->c, all->parts, others);
     return all;
 }
 

@@ -193,14 +193,13 @@ const fb_dfa *fb_decimal_compare(fb_compiler *c, fb_decimal bound, unsigned orde
 /* Moves the magnitude by one in its 15th digit, which doubles are sure to notice. */
 static fb_decimal nudge(fb_compiler *c, fb_decimal value, int direction)
 {
-    enum { SURE_DIGITS = 15 };
-    char *digits = FB_NEW(c, char, SURE_DIGITS + 1); /* With room for a carry. */
-    size_t count = SURE_DIGITS + 1;
+    char *digits = FB_NEW(c, char, FB_SURE_DIGITS + 1); /* With room for a carry. */
+    size_t count = FB_SURE_DIGITS + 1;
     int64_t scaled = 0;
 
-    for (size_t i = 0; i < SURE_DIGITS; i++)
+    for (size_t i = 0; i < FB_SURE_DIGITS; i++)
         scaled = 10 * scaled + (i < value.digits.length ? value.digits.data[i] - '0' : 0);
-    scaled += direction + (direction > 0 && value.digits.length > SURE_DIGITS);
+    scaled += direction + (direction > 0 && value.digits.length > FB_SURE_DIGITS);
     for (size_t i = count; i-- > 0; scaled /= 10)
         digits[i] = (char)('0' + scaled % 10);
     for (value.point++; *digits == '0'; digits++, count--)

@@ -13,6 +13,8 @@ typedef struct {
 /* Each spells more than the one before. The last adds exponents to a mantissa from 1 to 9.99... */
 typedef enum { FB_NUMERAL_INTEGER, FB_NUMERAL_PLAIN, FB_NUMERAL_SCIENTIFIC } fb_numeral;
 
+enum { FB_SURE_DIGITS = 15 }; /* That a double keeps. */
+
 enum { FB_BELOW = 1, FB_EQUAL = 2, FB_ABOVE = 4, FB_ANY_ORDER = 7 };
 
 /* Takes a valid JSON number. */

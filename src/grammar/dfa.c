@@ -1,7 +1,5 @@
 #include "grammar/dfa.h"
 
-#include <stdlib.h>
-
 #include "base/numbers.h"
 
 uint32_t fb_dfa_state(fb_dfa_builder *b, const void *key, size_t key_bytes)
@@ -114,14 +112,11 @@ const fb_dfa *fb_dfa_from_strings(fb_compiler *c, const fb_text *strings, size_t
     struct run {
         uint32_t first, end, offset;
     } run = {0, (uint32_t)count, 0};
-    fb_text *sorted = FB_NEW(c, fb_text, count);
+    const fb_text *sorted = fb_texts_sorted(c, strings, count).items;
     fb_dfa_builder b = {.c = c};
 
-    for (size_t i = 0; i < count; i++) {
-        sorted[i] = strings[i];
+    for (size_t i = 0; i < count; i++)
         b.extra_states += strings[i].length;
-    }
-    qsort(sorted, count, sizeof *sorted, fb_text_compare);
     fb_dfa_state(&b, &run, sizeof run);
     for (const fb_memo_entry *state; (state = fb_dfa_next(&b));) {
         bool accepts = false;

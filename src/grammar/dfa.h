@@ -67,3 +67,10 @@ const fb_dfa *fb_dfa_finish(fb_dfa_builder *b);
 
 const fb_dfa *fb_dfa_from_regex(fb_compiler *c, const fb_expr *expr, fb_regex_use use);
 const fb_dfa *fb_dfa_from_pattern(fb_compiler *c, fb_text source, fb_regex_use use);
+
+/* The patterns of one schema, each compiled once. Starts zeroed. */
+typedef struct {
+    fb_memo by_source[2];
+} fb_patterns;
+
+const fb_dfa *fb_patterns_find(fb_compiler *c, fb_patterns *patterns, fb_text source, bool agreed);

@@ -2,6 +2,8 @@
 
 #include <assert.h>
 
+#include "base/numbers.h"
+
 fb_expr *fb_expr_new(fb_compiler *c, fb_expr_kind kind, const fb_expr *part)
 {
     fb_expr *expr = FB_NEW(c, fb_expr, 1);
@@ -26,6 +28,14 @@ fb_expr *fb_expr_range(fb_compiler *c, uint32_t low, uint32_t high)
 
     fb_charset_add(c, &chars, low, high);
     return fb_expr_chars(c, chars);
+}
+
+bool fb_expr_has(const fb_expr *expr, fb_expr_kind first)
+{
+    for (size_t i = 0; i < expr->parts.count; i++)
+        if (fb_expr_has(expr->parts.items[i], first))
+            return true;
+    return expr->kind >= first;
 }
 
 /* Leaves *count alone if there are no digits. */
@@ -81,22 +91,51 @@ fb_expr *fb_expr_scan_repeat(fb_scanner *s, const fb_expr *part, const char *bla
     return repeat;
 }
 
+/* A short repetition is written out, since calls within calls multiply the matcher's items where a
+ * text can be read in many ways. A long one is counted in the register. */
+enum { MAX_COPIES = 8, MAX_COPIED_SIZE = 8192 };
+
+static size_t count_copies(const fb_expr *repeat, size_t part_size)
+{
+    size_t copies = repeat->max == FB_UNBOUNDED ? FB_MAX(repeat->min, 1) : repeat->max;
+
+    return copies == 1 || (copies <= MAX_COPIES && copies * part_size <= MAX_COPIED_SIZE) ? copies
+                                                                                          : 0;
+}
+
+/* Roughly, in nodes. */
+static size_t size_of(fb_compiler *c, const fb_expr *expr)
+{
+    size_t size = 1 + expr->chars.count, copies;
+
+    fb_spend(c, 1);
+    for (size_t i = 0; i < expr->parts.count; i++)
+        size += size_of(c, expr->parts.items[i]);
+    copies = expr->kind == FB_EXPR_REPEAT ? count_copies(expr, size - 1) : 1;
+    return size * FB_MAX(copies, 1);
+}
+
 static uint32_t emit_repeat(fb_builder *b, const fb_expr *repeat, uint32_t next)
 {
     const fb_expr *part = repeat->parts.items[0];
-    uint32_t again, body;
+    size_t copies = count_copies(repeat, size_of(b->c, part));
+    uint32_t entry = next;
 
-    if (repeat->max == 1) {
-        body = fb_expr_emit(b, part, next);
-        return repeat->min ? body : fb_emit_either(b, body, next);
+    if (copies == 0 || repeat->max == FB_UNBOUNDED) {
+        uint32_t again = fb_add_node(b), body = fb_expr_emit(b, part, again);
+
+        if (copies-- == 0)
+            return fb_emit_call(b, fb_emit_loop(b, body, again, repeat->min, repeat->max), next);
+        fb_add_link(b, again, body);
+        fb_add_link(b, again, next);
+        entry = repeat->min ? body : again;
     }
-    again = fb_add_node(b);
-    body = fb_expr_emit(b, part, again);
-    if (repeat->min > 1 || repeat->max != FB_UNBOUNDED)
-        return fb_emit_call(b, fb_emit_loop(b, body, again, repeat->min, repeat->max), next);
-    fb_add_link(b, again, body);
-    fb_add_link(b, again, next);
-    return repeat->min ? body : again;
+    for (; copies > 0; copies--) {
+        entry = fb_expr_emit(b, part, entry);
+        if (copies > repeat->min)
+            entry = fb_emit_either(b, entry, next);
+    }
+    return entry;
 }
 
 uint32_t fb_expr_emit(fb_builder *b, const fb_expr *expr, uint32_t next)

@@ -54,6 +54,14 @@
 /* RFC 6901 */
 #define POINTER "(/([^/~]|~[01])*)*"
 
+/* The common forms of regular expression, with groups three deep. */
+#define REGEX_ESCAPE "\\\\[dDwWsSnrt^$\\\\.*+?()\\[\\]{}|/-]"
+#define REGEX_MEMBER "(a-[a-z]|A-[A-Z]|0-\\d|1-[1-9]|[^\\^\\[\\]\\\\-]|" REGEX_ESCAPE ")"
+#define REGEX_ATOM "[^\\^$\\\\*+?()\\[\\]{}|]|" REGEX_ESCAPE "|\\[\\^?-?" REGEX_MEMBER "+-?\\]"
+#define REGEX_COUNTS "\\d{1,4},?|[01],[1-9]|2,[2-9]|3,[3-9]|\\d,[1-9]\\d{1,3}"
+#define REGEX(more) "((" REGEX_ATOM more ")(([*+?]|\\{(" REGEX_COUNTS ")\\})[?]?)?|[|^$])*"
+#define REGEX_GROUP(inner) "|\\((\\?:)?" inner "\\)"
+
 static struct format {
     const char *name, *pattern;
     uint32_t max_length;
@@ -75,6 +83,7 @@ static struct format {
     {.name = "iri-reference", URI_REFERENCE(IRI_CHARS)},
     {.name = "uri-template", URI_TEMPLATE},
     {.name = "uuid", HEX "{8}(-" HEX "{4}){3}-" HEX "{12}"},
+    {.name = "regex", REGEX(REGEX_GROUP(REGEX(REGEX_GROUP(REGEX(REGEX_GROUP(REGEX("")))))))},
     {.name = "json-pointer", POINTER},
     {.name = "relative-json-pointer", "(0|[1-9]\\d*)(#|" POINTER ")"},
 };
@@ -93,8 +102,6 @@ static void compile_format(void *argument)
 
 fb_format fb_format_find(fb_compiler *c, fb_text name)
 {
-    if (fb_text_equal(name, FB_TEXT("regex")))
-        fb_refuse(c, "the format \"regex\" cannot be enforced");
     for (struct format *format = formats; format < formats + FB_COUNT(formats); format++) {
         fb_status status = FB_OK;
 

@@ -74,11 +74,13 @@ struct fb_formula {
     fb_formula *child;
     fb_text name;
     fb_decimal bound;
-    /* Keys are chosen if they are not in `names`, are in `dfa` (NULL for any) and, as strings, meet
-     * `key_rule` (NULL for any). For FB_SPELLED, `names` lists the strings if there is a list. */
+    /* Keys are chosen if they are not in the sorted `names`, are in `dfa` (NULL for any) and, as
+     * strings, meet `key_rule` (NULL for any). For FB_SPELLED, `names` lists the strings if there
+     * is a list. */
     const fb_dfa *dfa;
     fb_texts names;
     fb_formula *key_rule;
+    const fb_dfa *agreed; /* The part of a pattern's `dfa` that is written, if not all of it. */
 
     /* Worked out when first needed. */
     fb_formula *negation; /* FB_NOT of this. */
@@ -140,10 +142,12 @@ fb_cases fb_cases_of(fb_logic *l, fb_formula *formula);
 /* False only if no value meets the formula. */
 bool fb_formula_may_hold(fb_logic *l, fb_formula *formula);
 
+void fb_case_add(fb_logic *l, fb_case *to, fb_formula *fact);
+
 /* What a case asks of values of one type. */
 fb_formulas fb_case_facts(fb_logic *l, fb_case of, unsigned type); /* Oldest first. */
 fb_range fb_case_counts(fb_case of, unsigned type);
-const fb_dfa *fb_case_strings(fb_logic *l, fb_case of);
+const fb_dfa *fb_case_strings(fb_logic *l, fb_case of, bool agreed);
 const fb_dfa *fb_case_numerals(fb_logic *l, fb_case of, fb_numeral numeral);
 fb_formula *fb_case_member(fb_logic *l, fb_case of, fb_text name);
 fb_formula *fb_case_item(fb_logic *l, fb_case of, uint32_t index);

@@ -20,13 +20,12 @@ typedef struct fb_matcher fb_matcher;
 /* The vocabulary */
 
 typedef struct {
-    const fb_text *tokens; /* [count] What each id decodes to. Empty is never text. */
-    const bool *special;   /* [count] Added tokens, which are never text. May be NULL. */
+    const fb_text *tokens; /* [count] What each id shows as. Empty for those that are dropped. */
+    const bool *special;   /* [count] Added tokens, which no grammar takes as text. May be NULL. */
     int32_t count;
     const int32_t *end_ids; /* [end_count] The ids that end a sequence. */
     int32_t end_count;
-    int32_t think_end_id; /* </think>, or -1 if the model has none. */
-    int32_t dsml_id;      /* ｜DSML｜, or -1. */
+    int32_t think_id, think_end_id, dsml_id; /* <think>, </think> and ｜DSML｜, or -1. */
 } fb_token_list;
 
 /* Copies what it needs. The caller owns *out, which must outlive the matchers that use it. */
@@ -69,6 +68,7 @@ typedef enum {
     FB_MATCH_FROM_CONTENT,
     FB_MATCH_FROM_REASONING, /* Free text up to </think>, or up to a calls block. */
     FB_MATCH_FROM_CALLS,     /* The prompt ends in "<｜DSML｜ calls>\n". */
+    FB_MATCH_FROM_OPENING,   /* Content, unless the first token is <think>. */
 } fb_match_start;
 
 typedef enum {

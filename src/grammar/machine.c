@@ -41,23 +41,42 @@ static uint32_t emit_range(fb_builder *b, uint8_t low, uint8_t high, uint32_t ne
     return node;
 }
 
+static bool takes_any_from(const fb_digit_run *run, int position)
+{
+    while (position < run->length && run->low[position] == 0x80 && run->high[position] == 0xBF)
+        position++;
+    return position == run->length;
+}
+
+/* Adds sorted runs that agree before `position`, sharing their paths as far as they go on agreeing.
+ * tails[n] takes any n continuation bytes. */
+static void add_runs(fb_builder *b, uint32_t from, const fb_digit_run *run, const fb_digit_run *end,
+                     int position, uint32_t tails[4])
+{
+    for (const fb_digit_run *next = run; run < end; run = next) {
+        int left = run->length - 1 - position;
+        uint32_t node;
+
+        while (next < end && next->low[position] == run->low[position])
+            next++;
+        if (takes_any_from(run, position + 1)) {
+            for (int n = 1; n <= left; n++)
+                tails[n] = tails[n] ? tails[n] : emit_range(b, 0x80, 0xBF, tails[n - 1]);
+            node = tails[left];
+        } else {
+            node = fb_add_node(b);
+            add_runs(b, node, run, next, position + 1, tails);
+        }
+        fb_add_edge(b, from, run->low[position], run->high[position], node);
+    }
+}
+
 void fb_add_chars(fb_builder *b, uint32_t from, fb_charset set, uint32_t to)
 {
     fb_digit_runs runs = fb_charset_utf8(b->c, set);
-    uint32_t tails[4] = {to}; /* tails[n] takes any n continuation bytes. */
 
-    for (size_t r = 0; r < runs.count; r++) {
-        const fb_digit_run *run = &runs.items[r];
-        int i = run->length - 1, n = 0;
-        uint32_t node;
-
-        for (; i > 0 && run->low[i] == 0x80 && run->high[i] == 0xBF; i--, n++)
-            if (!tails[n + 1])
-                tails[n + 1] = emit_range(b, 0x80, 0xBF, tails[n]);
-        for (node = tails[n]; i > 0; i--)
-            node = emit_range(b, run->low[i], run->high[i], node);
-        fb_add_edge(b, from, run->low[0], run->high[0], node);
-    }
+    if (runs.count)
+        add_runs(b, from, runs.items, runs.items + runs.count, 0, (uint32_t[4]){to});
 }
 
 uint32_t fb_emit_op(fb_builder *b, fb_op op, uint32_t a, uint32_t high, uint32_t next)
@@ -110,8 +129,8 @@ static bool needs_other_node(const fb_node *node)
     return node->op == FB_OP_CALL || node->op == FB_OP_NEED;
 }
 
-/* Marks the nodes from which some path returns, working back from FB_RETURN. */
-static const bool *find_live_nodes(const fb_builder *b)
+/* Works back from FB_RETURN. */
+const bool *fb_builder_live_nodes(const fb_builder *b)
 {
     size_t count = b->nodes.count, edge_count = b->edges.count, queued = 0;
     /* Each node lists who waits for it: edges, and after them nodes. Entries count from one. */
@@ -149,7 +168,7 @@ static const bool *find_live_nodes(const fb_builder *b)
 
 void fb_builder_finish(fb_builder *b, fb_machine *machine)
 {
-    const bool *live = find_live_nodes(b);
+    const bool *live = fb_builder_live_nodes(b);
     fb_node *drafts = b->nodes.items; /* Their edge fields serve as counts, then as cursors. */
     uint32_t total = 0;
 

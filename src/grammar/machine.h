@@ -85,6 +85,9 @@ uint32_t fb_emit_call(fb_builder *b, uint32_t rule, uint32_t next);
  * `again` is a node with no edges yet. */
 uint32_t fb_emit_loop(fb_builder *b, uint32_t body, uint32_t again, uint32_t min, uint32_t max);
 
+/* For each node so far, whether some path from it returns. */
+const bool *fb_builder_live_nodes(const fb_builder *b);
+
 /* Fills *machine, whose arrays the caller must free even after a refusal. */
 void fb_builder_finish(fb_builder *b, fb_machine *machine);
 

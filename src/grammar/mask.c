@@ -113,9 +113,19 @@ static const uint32_t *within(const fb_token_index *index, uint32_t chars)
 static void add_common(uint32_t *restrict mask, const uint32_t *restrict a,
                        const uint32_t *restrict b, size_t words)
 {
-#pragma omp simd
     for (size_t i = 0; i < words; i++)
         mask[i] |= a[i] & b[i];
+}
+
+static reach find_slice_reach(const filling *f, fb_state *state, const fb_slice *slice)
+{
+    reach found;
+
+    if (slice->spaced && !(state = fb_chart_step(f->chart, fb_chart_outlook(f->chart, state), ' ')))
+        return (reach){0, true};
+    found = find_reach(f, state, slice->alphabet, slice->trie->most_chars);
+    found.chars += slice->spaced && found.chars != FB_UNBOUNDED;
+    return found;
 }
 
 static void fill_slice(filling *f, fb_state *state, const fb_slice *slice, reach known)
@@ -123,7 +133,7 @@ static void fill_slice(filling *f, fb_state *state, const fb_slice *slice, reach
     const fb_token_index *index = f->index;
 
     if (!known.exact && known.chars < SEARCH_CHARS && slice != &index->slices[FB_SLICE_COUNT - 1]) {
-        reach own = find_reach(f, state, slice->alphabet, slice->trie->most_chars);
+        reach own = find_slice_reach(f, state, slice);
 
         if (own.chars > known.chars)
             add_common(f->mask, slice->mask, within(index, own.chars), index->mask_words);

@@ -18,6 +18,7 @@ typedef enum { REASONING, FREE_CONTENT, HELD, ENDED } phase;
 typedef struct {
     phase phase;
     bool complete;      /* The held text may end here. */
+    bool may_think;     /* <think> may come next, and open the reasoning. */
     bool after_bracket; /* The text ends in '<', so the DSML token would open a calls block. */
 } position;
 
@@ -79,8 +80,9 @@ fb_status fb_matcher_create(fb_grammar *grammar, const fb_token_index *index, fb
     m->chart.machine = &grammar->machine;
     if (start == FB_MATCH_FROM_CALLS)
         m->states[0] = hold(m, grammar->after_header, m->positions);
-    else if (start == FB_MATCH_FROM_CONTENT)
+    else if (start != FB_MATCH_FROM_REASONING)
         m->states[0] = start_content(m, m->positions);
+    m->positions[0].may_think = start == FB_MATCH_FROM_OPENING && index->think_id >= 0;
     status = settle(m, m->states[0], m->positions, err);
     if (status == FB_OK)
         *out = m;
@@ -159,6 +161,8 @@ fb_status fb_matcher_fill_mask(fb_matcher *matcher, uint32_t *mask, fb_error *er
         memset(mask, now == ENDED ? 0 : 0xFF, words * sizeof *mask);
         mask[words - 1] &= UINT32_MAX >> (32 * words - (size_t)index->count);
     }
+    if (matcher->positions[matcher->now].may_think)
+        fb_mask_set(mask, index->think_id);
     for (int32_t i = 0; i < index->end_count; i++) {
         mask[index->end_ids[i] / 32] &= ~(1u << index->end_ids[i] % 32);
         if (may_end)
@@ -191,7 +195,14 @@ static bool advance(fb_matcher *m, int32_t token, position *at, fb_state **state
     fb_text bytes = m->index->tokens[token];
     bool opens_block = token == m->index->dsml_id && at->after_bracket && m->grammar->has_tools;
 
-    at->after_bracket = bytes.length && bytes.data[bytes.length - 1] == '<';
+    if (at->may_think && token == m->index->think_id) {
+        *at = (position){.phase = REASONING};
+        *state = NULL;
+        return true;
+    }
+    at->may_think = false;
+    if (!fb_mask_has(m->index->silent, token))
+        at->after_bracket = bytes.length && bytes.data[bytes.length - 1] == '<';
     if (is_end(m->index, token)) {
         at->phase = ENDED;
         *state = NULL;

@@ -7,6 +7,7 @@ typedef struct {
     fb_text name;
     const fb_dfa *keys; /* NULL for a named key. */
     bool required;
+    fb_case about; /* For a named key, the facts that may bear on it. */
     fb_formula *value;
     unsigned may_meet; /* The witnesses that it could be. */
     uint32_t rules[1 << FB_MAX_WITNESSES];
@@ -18,8 +19,10 @@ typedef struct {
     fb_logic *l;
     const fb_container_syntax *syntax;
     fb_formulas facts, needed;
+    fb_case about_all; /* The FB_EVERY_KEY facts. */
     fb_range counts;
     FB_LIST(member) named, others;
+    bool has_one_order;  /* One `properties` lists all the named keys. */
     size_t required_end; /* One past the last required key. */
     /* Both are named by the first key that may still come, with the other keys last. */
     fb_stages before_member, after_member;
@@ -30,32 +33,48 @@ static member *add_named(object *o, fb_memo *positions, fb_text name)
     fb_memo_entry *entry = fb_memo_at(o->l->c, positions, name.data, name.length);
 
     if (!entry->id) {
-        FB_PUSH(o->l->c, o->named, (member){.name = name});
+        FB_PUSH(o->l->c, o->named, (member){.name = name, .about = o->about_all});
         entry->id = (uint32_t)o->named.count;
     }
     return &o->named.items[entry->id - 1];
 }
 
-static void find_named(object *o, fb_case of)
+/* Those in `properties` come first, in their order there. */
+static void find_named(object *o)
 {
+    const fb_datum *list = NULL; /* The first `properties`. */
     fb_memo positions = {0};
+    size_t listed = 0;
 
-    for (size_t i = 0; i < o->facts.count; i++)
-        if (o->facts.items[i]->kind == FB_MEMBER)
-            add_named(o, &positions, o->facts.items[i]->name);
     for (size_t i = 0; i < o->facts.count; i++) {
         const fb_formula *fact = o->facts.items[i];
 
+        if (fact->kind == FB_MEMBER && fact->declares) {
+            add_named(o, &positions, fact->name);
+            list = list ? list : fact->place;
+            listed = fact->place == list ? o->named.count : listed;
+        }
+    }
+    for (size_t i = 0; i < o->facts.count; i++) {
+        fb_formula *fact = o->facts.items[i];
+
+        if (fact->kind == FB_MEMBER)
+            fb_case_add(o->l, &add_named(o, &positions, fact->name)->about, fact);
         if (fact->kind == FB_HAS_KEY)
             add_named(o, &positions, fact->name)->required = true;
         for (size_t k = 0; k < fact->names.count; k++)
             add_named(o, &positions, fact->names.items[k]);
     }
+    o->has_one_order = listed == o->named.count;
+}
+
+static void describe_named(object *o)
+{
     for (size_t i = 0; i < o->named.count; i++) {
         member *m = &o->named.items[i];
 
         m->value = fb_dfa_matches(o->l->c, o->syntax->keys, m->name)
-                       ? fb_case_member(o->l, of, m->name)
+                       ? fb_case_member(o->l, m->about, m->name)
                        : fb_formula_false(o->l);
         for (size_t k = 0; k < o->needed.count; k++)
             m->may_meet |= (unsigned)fb_fact_chooses(o->l, o->needed.items[k], m->name) << k;
@@ -194,23 +213,6 @@ static uint32_t unordered_rule(const object *o)
     return fb_unordered_rule(o->b, o->syntax, rules, required, others, o->counts.low == 0);
 }
 
-/* Keys named in several places, as by allOf, have no one order that the schema shows. */
-static bool has_one_order(const object *o)
-{
-    const fb_datum *first = NULL;
-
-    for (size_t i = 0; i < o->facts.count; i++) {
-        const fb_formula *fact = o->facts.items[i];
-
-        if (fact->kind != FB_MEMBER || !fact->declares)
-            continue;
-        if (first && fact->place != first)
-            return false;
-        first = fact->place;
-    }
-    return true;
-}
-
 static void settle_counts(object *o)
 {
     if (o->others.count == 0 && o->counts.high >= o->named.count)
@@ -237,10 +239,14 @@ uint32_t fb_object_rule(fb_writer *w, fb_case of, const fb_container_syntax *syn
     if (o.counts.low > o.counts.high)
         return FB_NOWHERE;
     o.needed = fb_witnesses_needed(w, o.facts, FB_SOME_KEY);
-    find_named(&o, of);
+    for (size_t i = 0; i < o.facts.count; i++)
+        if (o.facts.items[i]->kind == FB_EVERY_KEY)
+            fb_case_add(o.l, &o.about_all, o.facts.items[i]);
+    find_named(&o);
+    describe_named(&o);
     find_others(&o);
     settle_counts(&o);
-    if ((w->any_key_order || !has_one_order(&o)) && o.named.count <= FB_MAX_UNORDERED &&
+    if ((w->any_key_order || !o.has_one_order) && o.named.count <= FB_MAX_UNORDERED &&
         o.needed.count == 0 && o.counts.low <= 1 && o.counts.high == FB_UNBOUNDED)
         return unordered_rule(&o);
     return ordered_rule(&o);

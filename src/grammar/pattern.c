@@ -5,8 +5,11 @@
 
 enum { MATCH = 0, NO_STATE = UINT32_MAX };
 
+/* What lies on one side of a position. */
+typedef enum { EDGE, WORD, NOT_WORD, NOT_ASCII, UNKNOWN } side;
+
 typedef struct {
-    const fb_expr *test; /* A character or an anchor, or NULL to pass freely. */
+    const fb_expr *test; /* A character or an assertion, or NULL to pass freely. */
     uint32_t next, other;
     uint32_t visit;
 } nfa_state;
@@ -14,7 +17,9 @@ typedef struct {
 typedef struct {
     fb_compiler *c;
     FB_LIST(nfa_state) states;
-    fb_ids stack, reached;
+    fb_ids stack, reached, cuts;
+    fb_charset word;  /* Empty unless there are word boundaries. */
+    uint32_t matched; /* The state from which any text matches, or NO_STATE. */
     uint32_t visit;
 } nfa;
 
@@ -63,8 +68,11 @@ static uint32_t add_expr(nfa *n, const fb_expr *expr, uint32_t next)
     case FB_EXPR_REPEAT:
         return add_repeat(n, expr, next);
     case FB_EXPR_AHEAD:
-        fb_refuse(n->c, "lookahead is supported only at the start, right after ^");
+        fb_refuse(n->c,
+                  "lookahead is supported only at the start, right after ^, and in ^((?!X).)*$");
     default:
+        if (expr->kind == FB_EXPR_BOUNDARY)
+            n->word = expr->chars;
         return add_state(n, expr, next, NO_STATE);
     }
 }
@@ -83,73 +91,117 @@ static void sort_ids(fb_compiler *c, fb_ids ids)
         qsort(ids.items, ids.count, sizeof *ids.items, compare_ids);
 }
 
-/* Empties the stack into `reached`: the states that wait for a character or for the end. */
-static void close_over(nfa *n, bool at_begin, bool at_end)
+static side side_of(const nfa *n, uint32_t character)
+{
+    if (n->word.count && character >= 0x80)
+        return NOT_ASCII;
+    return fb_charset_has(n->word, character) ? WORD : NOT_WORD;
+}
+
+static bool holds(const fb_expr *assertion, side before, side after)
+{
+    if (assertion->kind != FB_EXPR_BOUNDARY)
+        return (assertion->kind == FB_EXPR_BEGIN ? before : after) == EDGE;
+    if (assertion->among_ascii && (before == NOT_ASCII || after == NOT_ASCII))
+        return false;
+    return ((before == WORD) != (after == WORD)) != assertion->negated;
+}
+
+/* Empties the stack into `reached`: the states that wait for a character, or to know what follows.
+ */
+static void close_over(nfa *n, side before, side after)
 {
     n->visit++;
     n->reached.count = 0;
     while (n->stack.count) {
         uint32_t id = n->stack.items[--n->stack.count];
-        nfa_state *state;
+        const fb_expr *test;
 
         if (id == NO_STATE || n->states.items[id].visit == n->visit)
             continue;
-        state = &n->states.items[id];
-        state->visit = n->visit;
+        test = n->states.items[id].test;
+        n->states.items[id].visit = n->visit;
         fb_spend(n->c, 2);
-        if (id == MATCH || (state->test && state->test->kind == FB_EXPR_CHAR) ||
-            (state->test && state->test->kind == FB_EXPR_END && !at_end)) {
+        if (id == MATCH || (test && test->kind == FB_EXPR_CHAR) ||
+            (test && test->kind != FB_EXPR_BEGIN && after == UNKNOWN)) {
             FB_PUSH(n->c, n->reached, id);
-        } else if (!state->test || state->test->kind == FB_EXPR_END || at_begin) {
-            FB_PUSH(n->c, n->stack, state->next);
-            FB_PUSH(n->c, n->stack, state->other);
+        } else if (!test || holds(test, before, after)) {
+            FB_PUSH(n->c, n->stack, n->states.items[id].next);
+            FB_PUSH(n->c, n->stack, n->states.items[id].other);
         }
     }
 }
 
-/* `matched`, if not NO_STATE, is the state from which any text matches. */
-static uint32_t subset_state(nfa *n, fb_dfa_builder *b, uint32_t matched, bool at_begin)
+static void close_members(nfa *n, fb_ids members, side before, side after)
 {
-    close_over(n, at_begin, false);
-    if (matched != NO_STATE && n->states.items[matched].visit == n->visit) {
-        FB_PUSH(n->c, n->stack, matched); /* The other threads no longer matter. */
-        close_over(n, false, false);
+    for (size_t m = 0; m < members.count; m++)
+        FB_PUSH(n->c, n->stack, members.items[m]);
+    close_over(n, before, after);
+}
+
+/* A state's key is its sorted members, and then what lies before it. */
+static uint32_t subset_state(nfa *n, fb_dfa_builder *b, side before)
+{
+    close_over(n, before, UNKNOWN);
+    if (n->matched != NO_STATE && n->states.items[n->matched].visit == n->visit) {
+        FB_PUSH(n->c, n->stack, n->matched); /* The other threads no longer matter. */
+        before = NOT_WORD;
+        close_over(n, before, UNKNOWN);
     }
     sort_ids(n->c, n->reached);
-    if (at_begin) /* Keeps the start apart from later states with the same members. */
-        FB_PUSH(n->c, n->reached, NO_STATE);
+    FB_PUSH(n->c, n->reached, before);
     return fb_dfa_state(b, n->reached.items, n->reached.count * sizeof *n->reached.items);
 }
 
 static fb_charset chars_of(const nfa *n, uint32_t id)
 {
-    return id == MATCH ? (fb_charset){0} : n->states.items[id].test->chars;
+    const fb_expr *test = n->states.items[id].test;
+
+    return test && test->kind == FB_EXPR_CHAR ? test->chars : (fb_charset){0};
 }
 
-static void add_subset_edges(nfa *n, fb_dfa_builder *b, fb_ids members, fb_ids *cuts,
-                             uint32_t matched)
+static void add_cuts(nfa *n, fb_charset chars)
 {
-    cuts->count = 0;
-    for (size_t m = 0; m < members.count; m++) {
-        fb_charset chars = chars_of(n, members.items[m]);
-
-        for (size_t i = 0; i < chars.count; i++) {
-            FB_PUSH(n->c, *cuts, chars.items[i].low);
-            FB_PUSH(n->c, *cuts, chars.items[i].high + 1);
-        }
+    for (size_t i = 0; i < chars.count; i++) {
+        FB_PUSH(n->c, n->cuts, chars.items[i].low);
+        FB_PUSH(n->c, n->cuts, chars.items[i].high + 1);
     }
-    sort_ids(n->c, *cuts);
-    for (size_t i = 0; i + 1 < cuts->count; i++) {
-        uint32_t low = cuts->items[i], end = cuts->items[i + 1];
+}
+
+/* Cuts the characters into ranges that the members treat alike. */
+static void find_cuts(nfa *n, fb_ids members, side before)
+{
+    n->cuts.count = 0;
+    for (size_t m = 0; m < members.count; m++)
+        add_cuts(n, chars_of(n, members.items[m]));
+    for (side after = WORD; after <= NOT_WORD && n->word.count; after++) {
+        close_members(n, members, before, after);
+        for (size_t m = 0; m < n->reached.count; m++)
+            add_cuts(n, chars_of(n, n->reached.items[m]));
+        add_cuts(n, after == WORD ? n->word : (fb_charset){&(fb_range){0, 0x7F}, 1, 1});
+    }
+    sort_ids(n->c, n->cuts);
+}
+
+static void add_subset_edges(nfa *n, fb_dfa_builder *b, fb_ids members, side before)
+{
+    find_cuts(n, members, before);
+    for (size_t i = 0; i + 1 < n->cuts.count; i++) {
+        uint32_t low = n->cuts.items[i], end = n->cuts.items[i + 1];
+        fb_ids readers = members;
 
         if (low == end)
             continue;
-        fb_spend(n->c, 2 * members.count);
-        for (size_t m = 0; m < members.count; m++)
-            if (fb_charset_has(chars_of(n, members.items[m]), low))
-                FB_PUSH(n->c, n->stack, n->states.items[members.items[m]].next);
+        if (n->word.count) {
+            close_members(n, members, before, side_of(n, low));
+            readers = n->reached;
+        }
+        fb_spend(n->c, 2 * readers.count);
+        for (size_t m = 0; m < readers.count; m++)
+            if (fb_charset_has(chars_of(n, readers.items[m]), low))
+                FB_PUSH(n->c, n->stack, n->states.items[readers.items[m]].next);
         if (n->stack.count)
-            fb_dfa_add_edge(b, low, end - 1, subset_state(n, b, matched, false));
+            fb_dfa_add_edge(b, low, end - 1, subset_state(n, b, side_of(n, low)));
     }
 }
 
@@ -159,36 +211,76 @@ static const fb_dfa *determinize(fb_compiler *c, const fb_expr *expr, bool open_
 {
     fb_expr *any_text = fb_expr_new(c, FB_EXPR_REPEAT, fb_expr_range(c, 0, FB_LAST_CHAR));
     fb_dfa_builder b = {.c = c};
-    fb_ids cuts = {0};
-    nfa n = {.c = c};
-    uint32_t end = add_state(&n, NULL, NO_STATE, NO_STATE), matched = NO_STATE, start;
+    nfa n = {.c = c, .matched = NO_STATE};
+    uint32_t end = add_state(&n, NULL, NO_STATE, NO_STATE), start;
 
     any_text->max = FB_UNBOUNDED;
     if (open_end)
-        end = matched = add_expr(&n, any_text, end);
+        end = n.matched = add_expr(&n, any_text, end);
     start = add_expr(&n, expr, end);
     FB_PUSH(c, n.stack, open_start ? add_expr(&n, any_text, start) : start);
-    subset_state(&n, &b, matched, true);
+    subset_state(&n, &b, EDGE);
     for (const fb_memo_entry *state; (state = fb_dfa_next(&b));) {
-        bool is_start = state == b.keys.items[0];
-        fb_ids members = {(uint32_t *)state->key, state->key_bytes / sizeof(uint32_t) - is_start,
-                          0};
+        fb_ids members = {(uint32_t *)state->key, state->key_bytes / sizeof(uint32_t) - 1, 0};
+        side before = members.items[members.count];
 
-        add_subset_edges(&n, &b, members, &cuts, matched);
-        for (size_t m = 0; m < members.count; m++)
-            FB_PUSH(c, n.stack, members.items[m]);
-        close_over(&n, is_start, true);
+        add_subset_edges(&n, &b, members, before);
+        close_members(&n, members, before, EDGE);
         fb_dfa_close_state(&b, n.states.items[MATCH].visit == n.visit);
     }
     return fb_dfa_finish(&b);
 }
 
+/* Rewrites ((?!X)C)*$, the usual way to say "without X", as C*$. Returns the texts without X. */
+static const fb_dfa *take_exclusion(fb_compiler *c, fb_expr *rest, bool ends_anchored)
+{
+    const fb_expr *repeat, *step, *ahead;
+    const fb_dfa *found;
+    fb_expr *plain;
+
+    if (rest->kind != FB_EXPR_SEQUENCE ||
+        !(rest->parts.count == 2 ? rest->parts.items[1]->kind == FB_EXPR_END
+                                 : rest->parts.count == 1 && ends_anchored))
+        return fb_dfa_anything();
+    repeat = rest->parts.items[0];
+    step = repeat->kind == FB_EXPR_REPEAT ? repeat->parts.items[0] : NULL;
+    if (!step || step->kind != FB_EXPR_SEQUENCE || step->parts.count != 2 ||
+        step->parts.items[1]->kind != FB_EXPR_CHAR)
+        return fb_dfa_anything();
+    ahead = step->parts.items[0];
+    /* An X that holds an assertion or may be empty could match at the very end, which is not tried.
+     */
+    if (ahead->kind != FB_EXPR_AHEAD || !ahead->negated ||
+        fb_expr_has(ahead->parts.items[0], FB_EXPR_BEGIN))
+        return fb_dfa_anything();
+    found = determinize(c, ahead->parts.items[0], true, true);
+    if (found->distance[0] == 0)
+        return fb_dfa_anything();
+    plain = fb_expr_new(c, FB_EXPR_REPEAT, step->parts.items[1]);
+    plain->min = repeat->min;
+    plain->max = repeat->max;
+    *rest = *fb_expr_new(c, FB_EXPR_SEQUENCE, plain);
+    FB_PUSH(c, rest->parts, fb_expr_new(c, FB_EXPR_END, NULL));
+    return fb_dfa_not(c, found);
+}
+
 const fb_dfa *fb_dfa_from_regex(fb_compiler *c, const fb_expr *expr, fb_regex_use use)
 {
     const fb_dfa *conditions = fb_dfa_anything();
-    bool anchored = use == FB_REGEX_WHOLE;
+    bool search = use & FB_REGEX_SEARCH, anchored = !search;
     fb_expr rest = *expr;
 
+    /* Alternatives, and a group around the whole, each have a start of their own. */
+    if (expr->kind == FB_EXPR_SEQUENCE && expr->parts.count == 1 &&
+        expr->parts.items[0]->kind <= FB_EXPR_CHOICE)
+        return fb_dfa_from_regex(c, expr->parts.items[0], use);
+    if (expr->kind == FB_EXPR_CHOICE && fb_expr_has(expr, FB_EXPR_AHEAD)) {
+        const fb_dfa *any = fb_dfa_from_strings(c, NULL, 0);
+
+        for (size_t i = 0; i < expr->parts.count; i++)
+            any = fb_dfa_or(c, any, fb_dfa_from_regex(c, expr->parts.items[i], use));
+        return any;
+    }
     /* Lookahead from the start is one more condition on the whole text. */
     for (; rest.kind == FB_EXPR_SEQUENCE && rest.parts.count; rest.parts.count--) {
         const fb_expr *first = rest.parts.items[0];
@@ -204,10 +296,22 @@ const fb_dfa *fb_dfa_from_regex(fb_compiler *c, const fb_expr *expr, fb_regex_us
         }
         rest.parts.items++;
     }
-    return fb_dfa_and(c, conditions, determinize(c, &rest, !anchored, use == FB_REGEX_SEARCH));
+    if (anchored)
+        conditions = fb_dfa_and(c, conditions, take_exclusion(c, &rest, !search));
+    return fb_dfa_and(c, conditions, determinize(c, &rest, !anchored, search));
 }
 
 const fb_dfa *fb_dfa_from_pattern(fb_compiler *c, fb_text source, fb_regex_use use)
 {
     return fb_dfa_from_regex(c, fb_regex_parse(fb_scanner_over(c, source), use), use);
+}
+
+const fb_dfa *fb_patterns_find(fb_compiler *c, fb_patterns *patterns, fb_text source, bool agreed)
+{
+    fb_memo_entry *entry = fb_memo_at(c, &patterns->by_source[agreed], source.data, source.length);
+
+    if (!entry->constant)
+        entry->constant =
+            fb_dfa_from_pattern(c, source, FB_REGEX_SEARCH | (agreed ? FB_REGEX_AGREED : 0));
+    return entry->constant;
 }

@@ -4,14 +4,6 @@
 #include "grammar/charset.h"
 #include "grammar/scanner.h"
 
-static fb_text concatenate(fb_compiler *c, fb_text a, fb_text b)
-{
-    char *text = FB_NEW(c, char, a.length + b.length);
-
-    memcpy(mempcpy(text, a.data, a.length), b.data, b.length);
-    return (fb_text){text, a.length + b.length};
-}
-
 /* Up to the first of the bytes in `stops`. */
 static fb_text before(fb_text text, const char *stops)
 {
@@ -42,17 +34,17 @@ static fb_text resolve(fb_compiler *c, fb_text base, fb_text address)
     if (scheme < address.length && address.data[scheme] == ':')
         return address;
     if (fb_scan_word(&s, "//"))
-        return concatenate(c, (fb_text){base.data, slashes ? host - 2 : 0}, address);
+        return fb_text_join(c, (fb_text){base.data, slashes ? host - 2 : 0}, address);
     if (fb_scan_word(&s, "/"))
-        return concatenate(c, (fb_text){base.data, path}, address);
+        return fb_text_join(c, (fb_text){base.data, path}, address);
     while (fb_scan_word(&s, "./") || (fb_scan_word(&s, "../") && ++levels))
         continue;
     while (levels-- > 0 && base.length > path)
         while (--base.length > path && base.data[base.length] != '/')
             continue;
     if (base.length)
-        base = concatenate(c, base, FB_TEXT("/"));
-    return concatenate(c, base, (fb_text){s.at, (size_t)(s.end - s.at)});
+        base = fb_text_join(c, base, FB_TEXT("/"));
+    return fb_text_join(c, base, (fb_text){s.at, (size_t)(s.end - s.at)});
 }
 
 static fb_text string_member(const fb_references *r, const fb_datum *object, const char *key)
@@ -105,10 +97,10 @@ static void index_addresses(fb_references *r, const fb_datum *datum, fb_text bas
     if (address.length || !datum->parent)
         remember(r, base, datum);
     if (id.length > address.length + 1)
-        remember(r, concatenate(r->c, base, after(id, address.length)), datum);
+        remember(r, fb_text_join(r->c, base, after(id, address.length)), datum);
     FB_EACH_CHILD (child, datum) {
         if (child->kind == FB_DATUM_STRING && is_one_of(child->key, anchors, FB_COUNT(anchors)))
-            remember(r, concatenate(r->c, concatenate(r->c, base, FB_TEXT("#")), child->text),
+            remember(r, fb_text_join(r->c, fb_text_join(r->c, base, FB_TEXT("#")), child->text),
                      datum);
         if (child->first && (holds_names || !is_one_of(child->key, data, FB_COUNT(data))))
             index_addresses(r, child, base,
@@ -183,7 +175,7 @@ static const fb_datum *find_target(fb_references *r, const fb_datum *ref)
     if (pointer.length && pointer.data[0] != '/') {
         fb_text address = resolve(r->c, base_of(r, ref->parent), relative);
 
-        return find_address(r, concatenate(r->c, address, fragment));
+        return find_address(r, fb_text_join(r->c, address, fragment));
     }
     if (relative.length) {
         resource = find_address(r, resolve(r->c, base_of(r, ref->parent), relative));
@@ -198,8 +190,11 @@ static const fb_datum *find_target(fb_references *r, const fb_datum *ref)
 
 const fb_datum *fb_reference_follow(fb_references *r, const fb_datum *ref)
 {
-    const fb_datum *target = find_target(r, ref);
+    const fb_datum *target;
 
+    if (ref->kind != FB_DATUM_STRING)
+        fb_refuse(r->c, "expected a string as $ref");
+    target = find_target(r, ref);
     if (!target)
         fb_refuse(r->c, "\"%.*s\" is not in this schema, and nothing is fetched",
                   FB_QUOTE(ref->text));

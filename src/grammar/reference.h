@@ -13,5 +13,5 @@ typedef struct {
     fb_memo by_address;
 } fb_references;
 
-/* Returns what the string `ref`, a $ref keyword, points to. */
+/* Returns what a $ref keyword points to. */
 const fb_datum *fb_reference_follow(fb_references *r, const fb_datum *ref);

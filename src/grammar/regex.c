@@ -10,13 +10,37 @@ typedef struct {
     fb_scanner s;
     fb_regex_use use;
     bool ignore_case, dot_all;
+    bool in_negated_class;
+    bool disputed; /* Python may refuse a character of the set being read. */
+    bool as_python;
 } parser;
 
 static const fb_range digits[] = {{'0', '9'}};
 static const fb_range word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+static const fb_range spaces[] = {
+    {'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680}, {0x2000, 0x200A},
+    {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
 static const fb_range line_ends[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
 
 #define CHARSET(ranges) ((fb_charset){(fb_range *)(ranges), FB_COUNT(ranges), FB_COUNT(ranges)})
+
+static fb_charset named_class(const parser *p, int letter)
+{
+    static const fb_range python_spaces[] = {{'\t', '\r'}, {0x1C, 0x1F}, {0x85, 0x85}};
+    fb_compiler *c = p->s.c;
+    fb_charset set = {0};
+
+    if (!p->as_python)
+        return letter == 'd' ? CHARSET(digits) : letter == 'w' ? CHARSET(word) : CHARSET(spaces);
+    if (letter == 'd')
+        return fb_charset_category(c, FB_TEXT("Nd"));
+    fb_charset_add_all(c, &set, letter == 'w' ? CHARSET(word) : CHARSET(python_spaces));
+    fb_charset_add_all(c, &set, fb_charset_category(c, fb_text_of(letter == 'w' ? "L" : "Z")));
+    if (letter == 'w')
+        fb_charset_add_all(c, &set, fb_charset_category(c, FB_TEXT("N")));
+    fb_charset_sort(&set);
+    return set;
+}
 
 /* After a backslash, adds the class that \d, \w, \s, \p or their capitals name. */
 static bool scan_class_escape(parser *p, fb_charset *out)
@@ -39,9 +63,8 @@ static bool scan_class_escape(parser *p, fb_charset *out)
         }
         set = fb_charset_category(s->c, name);
     } else {
-        set = tolower(letter) == 'd'   ? CHARSET(digits)
-              : tolower(letter) == 'w' ? CHARSET(word)
-                                       : fb_charset_spaces();
+        set = named_class(p, tolower(letter));
+        p->disputed |= tolower(letter) == 's' || !!isupper(letter) != p->in_negated_class;
     }
     fb_charset_add_all(s->c, out, isupper(letter) ? fb_charset_invert(s->c, set) : set);
     return true;
@@ -68,7 +91,7 @@ static uint32_t scan_code(fb_scanner *s, uint32_t letter)
 }
 
 /* After a backslash, reads one character. */
-static uint32_t scan_escape(fb_scanner *s, bool in_class)
+static uint32_t scan_escape(fb_scanner *s)
 {
     static const char names[] = "tnvfr";
     const char *name;
@@ -87,31 +110,33 @@ static uint32_t scan_escape(fb_scanner *s, bool in_class)
         return *s->at++ & 0x1F;
     if (letter == '0' && !isdigit(fb_scan_peek(s)))
         return 0;
-    if (letter == 'b' && in_class)
+    if (letter == 'b') /* Inside a class. */
         return '\b';
     fb_scan_refuse(s, "%s \\%c is not supported",
-                   tolower((int)letter) == 'b'             ? "the word boundary"
-                   : isdigit((int)letter) || letter == 'k' ? "the back-reference"
-                                                           : "the escape",
+                   isdigit((int)letter) || letter == 'k' ? "the back-reference" : "the escape",
                    (char)letter);
 }
 
 /* Returns true with one character, or false after adding a class such as \d to *set. */
-static bool scan_member(parser *p, bool in_class, fb_charset *set, uint32_t *character)
+static bool scan_member(parser *p, fb_charset *set, uint32_t *character)
 {
     if (!fb_scan_word(&p->s, "\\"))
         *character = fb_utf8_next(&p->s.at);
     else if (scan_class_escape(p, set))
         return false;
     else
-        *character = scan_escape(&p->s, in_class);
+        *character = scan_escape(&p->s);
     return true;
 }
 
-static fb_charset finish_set(const parser *p, fb_charset set)
+/* Case is folded for the characters that were written out, and not for classes such as \W. */
+static fb_charset finish_set(const parser *p, fb_charset written, fb_charset classes)
 {
-    fb_charset_sort(&set);
-    return p->ignore_case ? fb_charset_fold_case(p->s.c, set) : set;
+    if (p->ignore_case)
+        written = fb_charset_fold_case(p->s.c, written);
+    fb_charset_add_all(p->s.c, &written, classes);
+    fb_charset_sort(&written);
+    return written;
 }
 
 static void refuse_posix_class(fb_scanner ahead)
@@ -124,27 +149,51 @@ static void refuse_posix_class(fb_scanner ahead)
 static fb_charset parse_class(parser *p)
 {
     fb_scanner *s = &p->s;
-    bool negated = fb_scan_word(s, "^");
-    fb_charset set = {0};
+    fb_charset set = {0}, classes = {0};
 
-    for (bool first = p->use == FB_REGEX_WHOLE; first || !fb_scan_word(s, "]"); first = false) {
+    p->in_negated_class = fb_scan_word(s, "^");
+    for (bool first = !(p->use & FB_REGEX_SEARCH); first || !fb_scan_word(s, "]"); first = false) {
         uint32_t low, high;
 
         if (s->at == s->end)
             fb_scan_refuse(s, "expected ']'");
         refuse_posix_class(*s);
-        if (!scan_member(p, true, &set, &low))
+        if (!scan_member(p, &classes, &low))
             continue;
         high = low;
         if (s->end - s->at >= 2 && s->at[1] != ']' && fb_scan_word(s, "-") &&
-            !scan_member(p, true, &set, &high))
+            !scan_member(p, &classes, &high))
             fb_charset_add(s->c, &set, '-', '-'); /* [a-\d] holds a, the hyphen and digits. */
         if (low > high)
             fb_scan_refuse(s, "the range of characters runs backwards");
         fb_charset_add(s->c, &set, low, high);
     }
-    set = finish_set(p, set);
-    return negated ? fb_charset_invert(s->c, set) : set;
+    set = finish_set(p, set, classes);
+    return p->in_negated_class ? fb_charset_invert(s->c, set) : set;
+}
+
+static fb_charset parse_class_or_member(parser *p)
+{
+    fb_charset set = {0}, classes = {0};
+    uint32_t character;
+
+    if (fb_scan_word(&p->s, "["))
+        return parse_class(p);
+    if (scan_member(p, &classes, &character))
+        fb_charset_add(p->s.c, &set, character, character);
+    return finish_set(p, set, classes);
+}
+
+static fb_charset parse_set(parser *p)
+{
+    parser ecmascript = *p, python = *p;
+    fb_charset set = parse_class_or_member(&ecmascript);
+
+    p->s = ecmascript.s;
+    if (!ecmascript.disputed || !(p->use & FB_REGEX_AGREED))
+        return set;
+    python.as_python = true;
+    return fb_charset_common(p->s.c, set, parse_class_or_member(&python));
 }
 
 static const fb_expr *parse_choice(parser *p);
@@ -174,6 +223,8 @@ static const fb_expr *parse_group(parser *p)
     if (fb_scan_word(s, "?=") || fb_scan_word(s, "?!")) {
         ahead = fb_expr_new(s->c, FB_EXPR_AHEAD, NULL);
         ahead->negated = s->at[-1] == '!';
+        if (ahead->negated) /* Leaving characters out of it would let more texts match. */
+            p->use &= ~FB_REGEX_AGREED;
     } else if (fb_scan_word(s, "?<=") || fb_scan_word(s, "?<!")) {
         fb_scan_refuse(s, "lookbehind is not supported");
     } else if (fb_scan_word(s, "?<") || fb_scan_word(s, "?P<")) {
@@ -193,6 +244,7 @@ static const fb_expr *parse_group(parser *p)
         fb_scan_refuse(s, "expected ')'");
     p->ignore_case = outer.ignore_case;
     p->dot_all = outer.dot_all;
+    p->use = outer.use;
     if (!ahead)
         return inner;
     FB_PUSH(s->c, ahead->parts, inner);
@@ -203,24 +255,27 @@ static const fb_expr *parse_group(parser *p)
 static const fb_expr *parse_atom(parser *p)
 {
     fb_scanner *s = &p->s;
-    fb_charset set = {0};
-    uint32_t character;
 
     if (fb_expr_scan_repeat(s, NULL, ""))
         fb_scan_refuse(s, "nothing to repeat; possessive repetition is not supported");
     if (fb_scan_word(s, "("))
         return parse_group(p);
-    if (fb_scan_word(s, "["))
-        return fb_expr_chars(s->c, parse_class(p));
     if (fb_scan_word(s, "^") || fb_scan_word(s, "\\A"))
         return fb_expr_new(s->c, FB_EXPR_BEGIN, NULL);
     if (fb_scan_word(s, "$") || fb_scan_word(s, "\\Z") || fb_scan_word(s, "\\z"))
         return fb_expr_new(s->c, FB_EXPR_END, NULL);
+    if (fb_scan_word(s, "\\b") || fb_scan_word(s, "\\B")) {
+        fb_expr *boundary = fb_expr_new(s->c, FB_EXPR_BOUNDARY, NULL);
+
+        boundary->chars = CHARSET(word);
+        boundary->negated = s->at[-1] == 'B';
+        boundary->among_ascii = p->use & FB_REGEX_AGREED;
+        return boundary;
+    }
     if (fb_scan_word(s, "."))
-        return fb_expr_chars(s->c, fb_charset_invert(s->c, p->dot_all ? set : CHARSET(line_ends)));
-    if (scan_member(p, false, &set, &character))
-        fb_charset_add(s->c, &set, character, character);
-    return fb_expr_chars(s->c, finish_set(p, set));
+        return fb_expr_chars(
+            s->c, fb_charset_invert(s->c, p->dot_all ? (fb_charset){0} : CHARSET(line_ends)));
+    return fb_expr_chars(s->c, parse_set(p));
 }
 
 static const fb_expr *parse_sequence(parser *p)
@@ -263,17 +318,39 @@ const fb_expr *fb_regex_parse(fb_scanner source, fb_regex_use use)
     return expr;
 }
 
-static bool has_assertion(const fb_expr *expr)
+fb_range fb_regex_take_lengths(fb_compiler *c, fb_text *source)
 {
-    for (size_t i = 0; i < expr->parts.count; i++)
-        if (has_assertion(expr->parts.items[i]))
+    const fb_range any = {0, FB_UNBOUNDED};
+    const fb_expr *expr, *const *parts;
+    const char *brace;
+
+    if (!fb_text_ends_with(*source, "}$"))
+        return any;
+    expr = fb_regex_parse(fb_scanner_over(c, *source), FB_REGEX_SEARCH);
+    parts = expr->parts.items;
+    if (expr->kind != FB_EXPR_SEQUENCE || expr->parts.count != 3 ||
+        parts[0]->kind != FB_EXPR_BEGIN || parts[1]->kind != FB_EXPR_REPEAT ||
+        parts[1]->parts.items[0]->kind != FB_EXPR_CHAR)
+        return any;
+    brace = memrchr(source->data, '{', source->length);
+    *source =
+        fb_text_join(c, fb_text_slice(*source, 0, (size_t)(brace - source->data)), FB_TEXT("*$"));
+    return (fb_range){parts[1]->min, parts[1]->max};
+}
+
+bool fb_regex_may_be_disputed(fb_text source)
+{
+    const char *letters = memmem(source.data, source.length, "[^", 2) ? "DWSsbBdw" : "DWSsbB";
+
+    for (size_t i = 1; i < source.length; i++)
+        if (source.data[i - 1] == '\\' && memchr(letters, source.data[i], strlen(letters)))
             return true;
-    return expr->kind == FB_EXPR_BEGIN || expr->kind == FB_EXPR_END || expr->kind == FB_EXPR_AHEAD;
+    return false;
 }
 
 uint32_t fb_regex_emit(fb_builder *b, fb_text source)
 {
-    const fb_expr *expr = fb_regex_parse(fb_scanner_open(b->c, source), FB_REGEX_WHOLE);
+    const fb_expr *expr = fb_regex_parse(fb_scanner_open(b->c, source), FB_REGEX_AGREED);
     fb_expr bare = *expr;
 
     if (bare.kind == FB_EXPR_SEQUENCE) { /* Outer anchors say nothing new. */
@@ -285,7 +362,7 @@ uint32_t fb_regex_emit(fb_builder *b, fb_text source)
         }
     }
     /* The matcher makes only the states it meets. Assertions need them all made beforehand. */
-    if (!has_assertion(&bare))
+    if (!fb_expr_has(&bare, FB_EXPR_BEGIN))
         return fb_expr_emit(b, &bare, FB_RETURN);
     return fb_spell_dfa(b, fb_dfa_from_regex(b->c, expr, FB_REGEX_WHOLE), FB_SPELL_RAW, FB_RETURN);
 }

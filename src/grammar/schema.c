@@ -1,6 +1,7 @@
 /* The keywords of JSON Schema, drafts 4 to 2020-12, as formulas. Unknown keywords are annotations.
  */
 #include "base/numbers.h"
+#include "grammar/coverage.h"
 #include "grammar/formats.h"
 #include "grammar/formula.h"
 #include "grammar/reference.h"
@@ -9,7 +10,8 @@ typedef struct {
     fb_logic *l;
     fb_compiler *c;
     fb_references references;
-    fb_memo formulas, patterns;
+    fb_patterns patterns;
+    fb_memo formulas;
     fb_formulas unread; /* Queued, so that chains of references do not deepen the stack. */
 } reader;
 
@@ -56,15 +58,6 @@ static fb_formula *subschema(reader *r, const fb_datum *schema)
         entry->pointer = formula;
     }
     return entry->pointer;
-}
-
-static const fb_dfa *pattern_dfa(reader *r, fb_text source)
-{
-    fb_memo_entry *entry = fb_memo_at(r->c, &r->patterns, source.data, source.length);
-
-    if (!entry->constant)
-        entry->constant = fb_dfa_from_pattern(r->c, source, FB_REGEX_SEARCH);
-    return entry->constant;
 }
 
 static fb_formula *spelled(const reader *r, unsigned types, const fb_dfa *dfa)
@@ -131,15 +124,10 @@ static fb_formula *read_constants(reader *r, const fb_datum *value, const keywor
                                 is_list);
 }
 
-static const fb_datum *follow(reader *r, const fb_datum *ref)
-{
-    return fb_reference_follow(&r->references, expect(r, ref, FB_DATUM_STRING));
-}
-
 static fb_formula *read_in_place(reader *r, const fb_datum *value, const keyword *k)
 {
     return k->variant == FB_NOT ? fb_formula_not(r->l, subschema(r, value))
-                                : subschema(r, follow(r, value));
+                                : subschema(r, fb_reference_follow(&r->references, value));
 }
 
 static fb_formula *read_combination(reader *r, const fb_datum *value, const keyword *k)
@@ -212,9 +200,26 @@ static fb_formula *read_multiple(reader *r, const fb_datum *value, const keyword
     return spelled(r, k->types, fb_decimal_multiples(r->c, number_of(r, value)));
 }
 
+static fb_formula *with_lengths(const reader *r, fb_formula *fact, fb_range lengths)
+{
+    if (lengths.low > 0)
+        fact = fb_formula_pair(r->l, FB_ALL_OF, fact,
+                               fb_formula_count(r->l, FB_AT_LEAST, FB_TYPE_STRING, lengths.low));
+    if (lengths.high != FB_UNBOUNDED)
+        fact = fb_formula_pair(r->l, FB_ALL_OF, fact,
+                               fb_formula_count(r->l, FB_AT_MOST, FB_TYPE_STRING, lengths.high));
+    return fact;
+}
+
 static fb_formula *read_pattern(reader *r, const fb_datum *value, const keyword *k)
 {
-    return spelled(r, k->types, pattern_dfa(r, expect(r, value, FB_DATUM_STRING)->text));
+    fb_text source = expect(r, value, FB_DATUM_STRING)->text;
+    fb_range lengths = fb_regex_take_lengths(r->c, &source);
+    fb_formula *fact = spelled(r, k->types, fb_patterns_find(r->c, &r->patterns, source, false));
+
+    if (fb_regex_may_be_disputed(source))
+        fact->agreed = fb_patterns_find(r->c, &r->patterns, source, true);
+    return with_lengths(r, fact, lengths);
 }
 
 static fb_formula *read_format(reader *r, const fb_datum *value, const keyword *k)
@@ -223,91 +228,29 @@ static fb_formula *read_format(reader *r, const fb_datum *value, const keyword *
 
     if (!format.dfa)
         return fb_formula_true(r->l);
-    if (format.max_length == FB_UNBOUNDED)
-        return spelled(r, k->types, format.dfa);
-    return fb_formula_pair(r->l, FB_ALL_OF, spelled(r, k->types, format.dfa),
-                           fb_formula_count(r->l, FB_AT_MOST, k->types, format.max_length));
+    return with_lengths(r, spelled(r, k->types, format.dfa), (fb_range){0, format.max_length});
 }
 
-/* What is left for additionalProperties and its like */
-
-typedef struct {
-    bool is_array, everything;
-    uint32_t items;
-    fb_texts names;
-    const fb_dfa *unmatched; /* The keys that no pattern matches. */
-} coverage;
-
-static void cover_own(reader *r, const fb_datum *schema, coverage *covered)
-{
-    const fb_datum *names =
-        fb_datum_get(r->c, schema, covered->is_array ? "prefixItems" : "properties");
-    const fb_datum *more =
-        fb_datum_get(r->c, schema, covered->is_array ? "items" : "patternProperties");
-
-    if (covered->is_array) {
-        covered->items = FB_MAX(covered->items, names ? names->count : 0);
-        covered->items =
-            FB_MAX(covered->items, more && more->kind == FB_DATUM_ARRAY ? more->count : 0);
-        return;
-    }
-    for (const fb_datum *member = names ? names->first : NULL; member; member = member->next)
-        FB_PUSH(r->c, covered->names, member->key);
-    for (const fb_datum *member = more ? more->first : NULL; member; member = member->next)
-        covered->unmatched =
-            fb_dfa_and(r->c, covered->unmatched, fb_dfa_not(r->c, pattern_dfa(r, member->key)));
-}
-
-/* Adds what the schemas applied to the same value evaluate, if that is the same for all values. */
-static void cover_in_place(reader *r, const fb_datum *schema, const fb_datum *asker,
-                           coverage *covered)
-{
-    static const char *const varying[] = {"anyOf", "oneOf", "if", "dependentSchemas", "contains"};
-    const fb_datum *all = fb_datum_get(r->c, schema, "allOf"),
-                   *ref = fb_datum_get(r->c, schema, "$ref");
-    const fb_datum *items = covered->is_array ? fb_datum_get(r->c, schema, "items") : NULL;
-    const fb_datum *same = fb_datum_find(r->c, schema, asker->key);
-
-    cover_own(r, schema, covered);
-    if (same && same != asker && same->kind != FB_DATUM_NULL)
-        covered->everything = true;
-    else if (!covered->is_array)
-        covered->everything |= fb_datum_get(r->c, schema, "additionalProperties") != NULL;
-    else if (items)
-        covered->everything |=
-            items->kind != FB_DATUM_ARRAY || fb_datum_get(r->c, schema, "additionalItems");
-    for (size_t i = 0; i < FB_COUNT(varying) && !covered->everything; i++)
-        if (fb_datum_get(r->c, schema, varying[i]))
-            fb_refuse(r->c, "it cannot be enforced together with %s", varying[i]);
-    fb_descend(r->c);
-    fb_spend(r->c, 32);
-    if (ref)
-        cover_in_place(r, follow(r, ref), asker, covered);
-    for (const fb_datum *part = all ? all->first : NULL; part; part = part->next)
-        cover_in_place(r, part, asker, covered);
-    fb_ascend(r->c);
-}
+/* additionalProperties, unevaluatedItems and their like */
 
 enum { ADDITIONAL, UNEVALUATED };
 
 static fb_formula *read_rest(reader *r, const fb_datum *value, const keyword *k)
 {
-    coverage covered = {.is_array = k->types == FB_TYPE_ARRAY, .unmatched = fb_dfa_anything()};
     fb_formula *child = subschema(r, value), *fact;
+    fb_coverage covered;
 
     if (child == r->l->truth)
         return child;
-    if (k->variant == UNEVALUATED)
-        cover_in_place(r, value->parent, value, &covered);
-    else
-        cover_own(r, value->parent, &covered);
+    covered = fb_coverage_beside(&r->references, &r->patterns, value, k->types == FB_TYPE_ARRAY,
+                                 k->variant == UNEVALUATED);
     if (covered.everything)
         return fb_formula_true(r->l);
     if (covered.is_array)
         return fb_formula_items(r->l, FB_EVERY_ITEM, covered.items, child);
     fact = fb_formula_new(r->l, FB_EVERY_KEY, FB_TYPE_OBJECT);
     fact->child = child;
-    fact->names = covered.names;
+    fact->names = fb_texts_sorted(r->c, covered.names.items, covered.names.count);
     fact->dfa = covered.unmatched;
     return fact;
 }
@@ -326,7 +269,7 @@ static fb_formula *read_properties(reader *r, const fb_datum *value, const keywo
         if (k->variant == FB_MEMBER)
             fact->name = member->key;
         else
-            fact->dfa = pattern_dfa(r, member->key);
+            fact->dfa = fb_patterns_find(r->c, &r->patterns, member->key, false);
         FB_PUSH(r->c, all->parts, fact);
     }
     return all;
@@ -513,7 +456,7 @@ static bool mentions(const fb_datum *dialect, const char *word)
 fb_formula *fb_schema_read(fb_logic *l, const fb_datum *root)
 {
     const fb_datum *dialect = fb_datum_get(l->c, root, "$schema");
-    reader r = {l, l->c, .references = {l->c, root}};
+    reader r = {l, l->c, .references = {.c = l->c, .root = root}};
     fb_formula *formula;
 
     r.references.ref_hides_siblings = mentions(dialect, "draft-0");

@@ -7,17 +7,20 @@
 #include "grammar/expression.h"
 #include "text/parser.h"
 
+#define ODD_SPACES "\\u1680\\u2000-\\u200A\\u2028\\u2029\\u202F\\u205F\\u3000\\uFEFF"
+#define LETTER_OR_WIDE "[^\\x00-@\\[-`{-\\xA0" ODD_SPACES "]"
+#define VISIBLE "[^\\x00-\\x20\"\\\\\\x7F-\\xA0" ODD_SPACES "]"
+#define VISIBLE_OR_SPACE "[^\\x00-\\x1F\"\\\\\\x7F-\\xA0" ODD_SPACES "]"
+
 /* Chosen so that common classes take in whole slices. Unusual spaces are left out, as \S and the
  * dot refuse some of them. All are plain characters, in the sense of fb_is_plain. */
-static const char *const alphabets[FB_SLICE_COUNT] = {
-    "[a-z]",
-    "[A-Za-z]",
-    "[0-9]",
-    "[a-z ]",
-    "[A-Za-z ]",
-    "[^\\x00-\\x1F!-@\\[-`{-\\xA0\\u1680\\u2000-\\u200A\\u2028\\u2029\\u202F\\u205F\\u3000\\uFEFF]",
-    "[^\\x00-\\x1F\"\\\\\\x7F-\\xA0\\u1680\\u2000-"
-    "\\u200A\\u2028\\u2029\\u202F\\u205F\\u3000\\uFEFF]",
+static const struct {
+    const char *alphabet;
+    bool spaced;
+} plans[FB_SLICE_COUNT] = {
+    {"[a-z]", false}, {"[a-z]", true},           {"[A-Za-z]", false},    {"[A-Za-z]", true},
+    {"[0-9]", false}, {LETTER_OR_WIDE, false},   {LETTER_OR_WIDE, true}, {VISIBLE, false},
+    {VISIBLE, true},  {VISIBLE_OR_SPACE, false},
 };
 
 typedef struct {
@@ -48,7 +51,7 @@ static void build_node(fb_trie_node *nodes, uint32_t *used, fb_trie_node *node, 
 
     node->token = -1;
     node->first_child = *used;
-    if (count && first->bytes.length == depth) {
+    if (first->bytes.length == depth) {
         node->token = first->id;
         node->most_chars = (uint8_t)first++->chars;
     }
@@ -87,7 +90,8 @@ static const fb_trie_node *build_trie(indexing *job, entries tokens)
             FB_PUSH(&job->c, job->index->twins, (fb_twin){e.id, tokens.items[unique - 1].id});
     }
     nodes = FB_NEW(&job->c, fb_trie_node, node_count);
-    build_node(nodes, &used, nodes, tokens.items, unique, 0);
+    if (unique)
+        build_node(nodes, &used, nodes, tokens.items, unique, 0);
     return nodes;
 }
 
@@ -105,7 +109,9 @@ static int choose_slice(const fb_charset *sets, entry *token)
         uint32_t character = fb_utf8_next(&at);
 
         for (int s = 0; s < FB_SLICE_COUNT; s++)
-            if ((fitting >> s & 1) && !fb_charset_has(sets[s], character))
+            if ((fitting >> s & 1) &&
+                !(plans[s].spaced && chars == 0 ? character == ' '
+                                                : fb_charset_has(sets[s], character)))
                 fitting &= ~(1u << s);
     }
     if (!fitting || chars >= FB_MANY_CHARS)
@@ -126,12 +132,17 @@ static void copy_tokens(indexing *job)
     fb_token_index *index = job->index;
     fb_text *tokens = FB_NEW(&job->c, fb_text, (size_t)list->count);
     int32_t *end_ids = FB_NEW(&job->c, int32_t, (size_t)list->end_count);
+    size_t mask_words = FB_CEIL_DIV((size_t)list->count, 32);
+    uint32_t *silent = FB_NEW(&job->c, uint32_t, mask_words);
 
+    check_id(job, list->think_id, -1, "the id of <think>");
     check_id(job, list->think_end_id, -1, "the id of </think>");
     check_id(job, list->dsml_id, -1, "the id of the DSML token");
     for (int32_t id = 0; id < list->count; id++) {
         fb_text token = list->tokens[id];
 
+        if (token.length == 0)
+            fb_mask_set(silent, id);
         /* A token that holds the DSML marker's byte is not UTF-8, and so fits no grammar. */
         if (token.length == 0 || token.length > FB_MAX_TOKEN_BYTES ||
             (list->special && list->special[id]) ||
@@ -140,6 +151,8 @@ static void copy_tokens(indexing *job)
         tokens[id] = (fb_text){
             memcpy(FB_NEW(&job->c, char, token.length), token.data, token.length), token.length};
     }
+    if (list->think_id >= 0)
+        tokens[list->think_id] = (fb_text){0};
     if (list->think_end_id >= 0)
         tokens[list->think_end_id] = (fb_text){0};
     if (list->dsml_id >= 0)
@@ -151,11 +164,13 @@ static void copy_tokens(indexing *job)
     }
     *index = (fb_token_index){.count = list->count,
                               .end_count = list->end_count,
+                              .think_id = list->think_id,
                               .think_end_id = list->think_end_id,
                               .dsml_id = list->dsml_id,
                               .end_ids = end_ids,
                               .tokens = tokens,
-                              .mask_words = FB_CEIL_DIV((size_t)list->count, 32)};
+                              .silent = silent,
+                              .mask_words = mask_words};
 }
 
 static void build_length_masks(indexing *job, const entries *by_slice)
@@ -183,15 +198,18 @@ static void build(void *argument)
         fb_refuse(&job->c, "the vocabulary is empty");
     copy_tokens(job);
     for (int s = 0; s < FB_SLICE_COUNT; s++)
-        sets[s] = fb_regex_parse(fb_scanner_over(&job->c, fb_text_of(alphabets[s])), FB_REGEX_WHOLE)
-                      ->parts.items[0]
-                      ->chars;
+        sets[s] =
+            fb_regex_parse(fb_scanner_over(&job->c, fb_text_of(plans[s].alphabet)), FB_REGEX_WHOLE)
+                ->parts.items[0]
+                ->chars;
     for (int32_t id = 0; id < index->count; id++) {
         entry token = {index->tokens[id], id, 0};
-        int s = choose_slice(sets, &token);
+        int s;
 
-        if (token.bytes.length)
-            FB_PUSH(&job->c, by_slice[s], token);
+        if (token.bytes.length == 0)
+            continue;
+        s = choose_slice(sets, &token);
+        FB_PUSH(&job->c, by_slice[s], token);
         if (s < FB_SLICE_COUNT)
             index->most_chars = FB_MAX(index->most_chars, token.chars);
     }
@@ -201,8 +219,8 @@ static void build(void *argument)
 
         for (size_t i = 0; i < by_slice[s].count; i++)
             fb_mask_set(mask, by_slice[s].items[i].id);
-        index->slices[s] =
-            (fb_slice){fb_charset_utf8(&job->c, sets[s]), mask, build_trie(job, by_slice[s])};
+        index->slices[s] = (fb_slice){fb_charset_utf8(&job->c, sets[s]), plans[s].spaced, mask,
+                                      build_trie(job, by_slice[s])};
     }
     index->unsliced = build_trie(job, by_slice[FB_SLICE_COUNT]);
 }
@@ -239,22 +257,29 @@ fb_status fb_token_index_from_tokenizer(const fb_tokenizer *tokenizer, int32_t v
                                         fb_token_index **out, fb_error *err)
 {
     fb_text *tokens = calloc((size_t)vocab_size, sizeof *tokens);
+    bool *special = calloc((size_t)vocab_size, sizeof *special);
     fb_token_list list = {.tokens = tokens,
+                          .special = special,
                           .count = vocab_size,
                           .end_ids = end_ids,
                           .end_count = end_count,
+                          .think_id = find_added(tokenizer, FB_THINK),
                           .think_end_id = find_added(tokenizer, FB_END_THINK),
                           .dsml_id = find_added(tokenizer, FB_DSML)};
     fb_status status;
 
     *out = NULL;
-    if (!tokens)
-        return fb_fail(err, FB_NO_MEMORY, "no memory for the token index");
-    for (int32_t id = 0; id < vocab_size; id++)
-        if (fb_token_kind_of(tokenizer, id) == FB_TOKEN_ORDINARY)
+    for (int32_t id = 0; tokens && special && id < vocab_size; id++) {
+        fb_token_kind kind = fb_token_kind_of(tokenizer, id);
+
+        special[id] = kind != FB_TOKEN_ORDINARY;
+        if (kind != FB_TOKEN_SPECIAL)
             tokens[id] = fb_token_bytes(tokenizer, id);
-    status = fb_token_index_create(&list, out, err);
+    }
+    status = tokens && special ? fb_token_index_create(&list, out, err)
+                               : fb_fail(err, FB_NO_MEMORY, "no memory for the token index");
     free(tokens);
+    free(special);
     return status;
 }
 

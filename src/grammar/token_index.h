@@ -1,7 +1,7 @@
 /* The vocabulary, arranged for making masks.
  *
- * Tokens are dealt into slices by the characters that they use: lower-case words, words with
- * spaces, and so on. If a state allows every text of a slice's characters up to some length, a
+ * Tokens are dealt into slices by the characters that they use: lower-case words, words after a
+ * space, and so on. If a state allows every text of a slice's characters up to some length, a
  * ready-made mask gives all those tokens at once. Only what is left is tried byte by byte, in
  * tries.
  */
@@ -18,10 +18,11 @@ typedef struct {
     uint8_t most_chars; /* In a token at or below this node, up to FB_MANY_CHARS. */
 } fb_trie_node;
 
-enum { FB_SLICE_COUNT = 7, FB_MANY_CHARS = 255 };
+enum { FB_SLICE_COUNT = 10, FB_MANY_CHARS = 255 };
 
 typedef struct {
     fb_digit_runs alphabet; /* In UTF-8. */
+    bool spaced;            /* Its tokens are a space and then characters of the alphabet. */
     const uint32_t *mask;
     const fb_trie_node *trie; /* The root is first. */
 } fb_slice;
@@ -33,9 +34,10 @@ typedef struct {
 
 struct fb_token_index {
     fb_arena arena;
-    int32_t count, end_count, think_end_id, dsml_id;
+    int32_t count, end_count, think_id, think_end_id, dsml_id;
     const int32_t *end_ids;
-    const fb_text *tokens; /* Empty for those that are never text. */
+    const fb_text *tokens;  /* Empty for those that are never text. */
+    const uint32_t *silent; /* A mask of those that do not show at all. */
     size_t mask_words;
 
     /* Each token is in the first that fits. The last one's alphabet holds all the others'. */

@@ -65,7 +65,7 @@ fb_writer fb_writer_start(fb_builder *b, fb_json_rules *json, bool lenient)
         json->colon = emit_word(
             b, "\"", emit_optional(b, " ", emit_word(b, ":", emit_optional(b, " ", FB_RETURN))));
     }
-    return (fb_writer){b, .logic = {b->c, lenient}, .json = json};
+    return (fb_writer){b, .logic = {.c = b->c, .lenient = lenient}, .json = json};
 }
 
 static uint32_t text_rule(fb_writer *w, const fb_dfa *dfa, fb_range lengths, fb_spelling spelling)
@@ -85,7 +85,7 @@ static uint32_t text_rule(fb_writer *w, const fb_dfa *dfa, fb_range lengths, fb_
 
 uint32_t fb_string_rule(fb_writer *w, fb_case of, fb_spelling spelling)
 {
-    return text_rule(w, fb_case_strings(&w->logic, of), fb_case_counts(of, FB_TYPE_STRING),
+    return text_rule(w, fb_case_strings(&w->logic, of, true), fb_case_counts(of, FB_TYPE_STRING),
                      spelling);
 }
 
@@ -96,7 +96,8 @@ static uint32_t number_rule(fb_writer *w, fb_case of)
     fb_formulas facts = fb_case_facts(&w->logic, of, FB_TYPE_NUMBER);
     fb_numeral numeral = of.types & FB_TYPE_FRACTION ? FB_NUMERAL_SCIENTIFIC : FB_NUMERAL_INTEGER;
     fb_compiler *c = w->b->c;
-    const fb_dfa *numerals;
+    const fb_range any_length = {0, FB_UNBOUNDED};
+    const fb_dfa *numerals, *integers;
 
     if (facts.count == 0 && (of.types & FB_TYPE_NUMBER) == FB_TYPE_NUMBER)
         return w->json->number;
@@ -110,7 +111,14 @@ static uint32_t number_rule(fb_writer *w, fb_case of)
     if (!(of.types & FB_TYPE_INTEGER))
         numerals =
             fb_dfa_and(c, numerals, fb_dfa_from_pattern(c, FB_TEXT(fraction), FB_REGEX_WHOLE));
-    return text_rule(w, numerals, (fb_range){0, FB_UNBOUNDED}, FB_SPELL_RAW);
+    if (numeral != FB_NUMERAL_PLAIN)
+        return text_rule(w, numerals, any_length, FB_SPELL_RAW);
+    /* Whether a number is a multiple hangs on its last digits, which only an integer is sure to
+     * keep. */
+    integers = fb_dfa_and(c, numerals,
+                          fb_decimal_compare(c, (fb_decimal){0}, FB_ANY_ORDER, FB_NUMERAL_INTEGER));
+    return fb_emit_either(w->b, text_rule(w, integers, any_length, FB_SPELL_RAW),
+                          text_rule(w, numerals, (fb_range){0, FB_SURE_DIGITS + 1}, FB_SPELL_RAW));
 }
 
 uint32_t fb_case_rule(fb_writer *w, fb_case of, unsigned types)
