@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from grammar_probe import Library, Vocabulary
 from real_vocabulary import write_real_vocabulary
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -58,3 +59,19 @@ def smollm2_text() -> Path:
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     return Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "config.json"]))
+
+
+@pytest.fixture(scope="session")
+def grammars(build: Path) -> Library:
+    """The grammar engine."""
+    return Library(build)
+
+
+@pytest.fixture(scope="session")
+def small_index(grammars: Library, tiny: Path) -> Vocabulary:
+    return Vocabulary(grammars, tiny)
+
+
+@pytest.fixture(scope="session")
+def real_index(grammars: Library, real_vocabulary: Path) -> Vocabulary:
+    return Vocabulary(grammars, real_vocabulary)
