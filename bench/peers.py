@@ -5,6 +5,7 @@ A peer that is missing or fails is reported, and PyTorch stands in for it. See d
 
 import argparse
 import os
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -69,10 +70,16 @@ def main() -> None:
 
     log(f"compiling and timing the peers on {len(works)} shapes")
     timings = []
-    for timing in time_peers(model, works, options.compile_seconds):
-        timings.append(timing)
-        if options.verbose:
-            log(f"{timing.peer}: {timing.work}: {timing.failure or f'{timing.us:.1f} us'}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for timing in time_peers(model, works, options.compile_seconds):
+            timings.append(timing)
+            if options.verbose:
+                log(f"{timing.peer}: {timing.work}: {timing.failure or f'{timing.us:.1f} us'}")
+        complete = len(ours) == len(cases)
+    except KeyboardInterrupt:
+        print("Interrupted: a better peer may be missing from any line.")
+        complete = False
 
     found = (package for package in distributions() if package.name in PACKAGES)
     print(", ".join(sorted({f"{package.name} {package.version}" for package in found})))
@@ -84,7 +91,7 @@ def main() -> None:
         profile = ours.get(case, Profile())
         lines = report.compare(operations[case], profile.operations_ms, timings)
         print("\n" + report.table(f"{case}: {profile.wall_ms:.2f} ms by the wall clock", lines))
-    sys.exit(len(ours) < len(cases))
+    sys.exit(0 if complete else 1)
 
 
 if __name__ == "__main__":
