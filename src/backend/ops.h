@@ -37,7 +37,9 @@ typedef struct {
 } fb_norm_op;
 
 /* mHC: ends one sub-layer by writing its output into the streams, and starts the next by reading
- * from them. Either half may be left out. A write needs the read that began its sub-layer. */
+ * from them. Either half may be left out. A write needs the read that began its sub-layer, and
+ * a GPU starts on it early: its projection, and that read, must be older than the latest product.
+ */
 #define FB_MIX_STATE 8
 typedef struct {
     int32_t rows;

@@ -117,30 +117,30 @@ static flusher new_flusher(fb_backend *backend)
     return f;
 }
 
-/* Nothing overlaps a `scramble`, so the operation cannot fetch its weights before it is timed. */
-static double cold_run_us(const fb_fixture *fixture, const flusher *f)
+/* From the start of a tiny `scramble` to the end of the operation, if there is one. Nothing
+ * overlaps a `scramble`, so what a kernel would do early beside another is inside this time. */
+static double cold_run_us(fb_backend *backend, const fb_fixture *fixture, const flusher *f)
 {
-    fb_backend *backend = fixture->backend;
     fb_profile_line lines[16];
     double us = 0;
 
     backend->products(backend, &f->product, 1);
-    backend->scramble(backend, f->fence, FB_ENTRY_VALUE, 1, 8, 0);
     backend->profile(backend, NULL, 0);
-    fixture->launch(fixture);
+    backend->scramble(backend, f->fence, FB_ENTRY_VALUE, 1, 8, 0);
+    if (fixture)
+        fixture->launch(fixture);
     for (int32_t count = backend->profile(backend, lines, FB_COUNT(lines)); count-- > 0;)
         us += lines[count].total_us;
     return us;
 }
 
-static double median_us(const fb_fixture *fixture, const flusher *f)
+static double median_us(fb_backend *backend, const fb_fixture *fixture, const flusher *f)
 {
     double times[RUNS], total = 0;
     int32_t count = 0;
 
-    fixture->launch(fixture);
     while (count < RUNS && (count < FEWEST_RUNS || total < PATIENCE_US)) {
-        double us = cold_run_us(fixture, f);
+        double us = cold_run_us(backend, fixture, f);
         int32_t place = count++;
 
         for (; place > 0 && times[place - 1] > us; place--)
@@ -157,8 +157,10 @@ static fb_status time_batch(const arguments *args, const bench_kernel *kernel, f
     fb_backend *backend = fixture->backend;
 
     fb_fixture_arrange(fixture, rows, 0);
+    fixture->launch(fixture);
 
-    double us = median_us(fixture, f);
+    double us =
+        median_us(backend, fixture, f) - (backend->is_host ? 0 : median_us(backend, NULL, f));
 
     FB_TRY(backend->finish(backend, err));
 
