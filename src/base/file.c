@@ -8,15 +8,13 @@
 
 #define JSON_LIMIT_BYTES ((size_t)256 << 20)
 
-fb_status fb_file_read(const char *path, size_t limit_bytes, fb_buffer *out, fb_error *err)
+fb_status fb_file_read_stream(FILE *file, const char *name, size_t limit_bytes, fb_buffer *out,
+                              fb_error *err)
 {
-    FILE *file = fopen(path, "rbe");
     fb_status status = FB_OK;
     size_t total = 0, got;
     char chunk[1 << 16];
 
-    if (!file)
-        return fb_fail(err, FB_IO, "%s: %s", path, strerror(errno));
     do {
         got = fread(chunk, 1, sizeof chunk, file);
         total += got;
@@ -24,12 +22,23 @@ fb_status fb_file_read(const char *path, size_t limit_bytes, fb_buffer *out, fb_
     } while (got == sizeof chunk && total <= limit_bytes);
 
     if (ferror(file))
-        status = fb_fail(err, FB_IO, "%s: %s", path, strerror(errno));
+        status = fb_fail(err, FB_IO, "%s: %s", name, strerror(errno));
     else if (total > limit_bytes)
         status =
-            fb_fail(err, FB_INVALID, "%s: longer than the limit of %zu bytes", path, limit_bytes);
+            fb_fail(err, FB_INVALID, "%s: longer than the limit of %zu bytes", name, limit_bytes);
     else if (out->failed)
-        status = fb_fail(err, FB_NO_MEMORY, "%s: no memory to read it", path);
+        status = fb_fail(err, FB_NO_MEMORY, "%s: no memory to read it", name);
+    return status;
+}
+
+fb_status fb_file_read(const char *path, size_t limit_bytes, fb_buffer *out, fb_error *err)
+{
+    FILE *file = fopen(path, "rbe");
+    fb_status status;
+
+    if (!file)
+        return fb_fail(err, FB_IO, "%s: %s", path, strerror(errno));
+    status = fb_file_read_stream(file, path, limit_bytes, out, err);
     fclose(file);
     return status;
 }

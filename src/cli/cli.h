@@ -2,12 +2,12 @@
 #pragma once
 
 #include <argp.h>
-#include <signal.h>
+#include <stdatomic.h>
 
 #include "base/buffer.h"
 #include "finback.h"
 
-enum { CLI_FAILED = 1, CLI_BAD_INPUT = 2, CLI_INTERRUPTED = 130 };
+enum { CLI_FAILED = 1, CLI_BAD_INPUT = 2, CLI_SIGNALLED = 128 /* Plus the signal. */ };
 
 /* Each takes the arguments after the command's name, and returns the exit status. */
 int cli_generate(int argc, char **argv);
@@ -27,6 +27,19 @@ int cli_bench(int argc, char **argv);
  * any child, may repeat the command's own. */
 extern const struct argp cli_model_argp, cli_engine_argp;
 
+/* For the parser of a command whose first child is one of those, and whose argument is a model. */
+error_t cli_take_model(int key, char *text, struct argp_state *state, fb_options *options);
+
+#define CLI_ENGINE_HEADER "The model and the engine:"
+
+/* A child for what `batch` and `serve` give a request that lacks it. Its input is one of these. */
+typedef struct {
+    int32_t max_tokens;
+    const char *effort;
+} cli_defaults;
+
+extern const struct argp cli_defaults_argp;
+
 /* ---- constraint.c ---- */
 
 typedef struct {
@@ -36,6 +49,29 @@ typedef struct {
 
 /* A child for --json-schema, --regex and --ebnf. Its input is a zeroed cli_constraint. */
 extern const struct argp cli_constraint_argp;
+
+/* ---- answer.c ---- */
+
+typedef struct {
+    fb_options engine;
+    cli_constraint form;
+    fb_request request;
+    fb_text stops[16];
+    const char *system, *effort;
+} cli_asking;
+
+/* A child for the flags of a request, a constraint and the engine. Its input starts zeroed. */
+extern const struct argp cli_asking_argp;
+
+/* Refuses a bad constraint before it loads the model. */
+fb_status cli_open_engine(const cli_asking *asking, fb_engine **out, fb_error *err);
+
+fb_status cli_render(const cli_asking *asking, const fb_codec *codec, const fb_message *messages,
+                     size_t count, fb_tokens *prompt, fb_answer_format *format, fb_error *err);
+
+/* Prints an answer, and appends its content to *content. A signal cuts it short. */
+fb_status cli_answer(const cli_asking *asking, fb_engine *engine, const fb_tokens *prompt,
+                     fb_answer_format format, fb_buffer *content, fb_error *err);
 
 /* ---- values.c: each ends the program, naming the flag, if `text` is not such a value ---- */
 
@@ -62,6 +98,9 @@ void cli_list_add(struct argp_state *state, const char *flag, char *text, cli_li
 
 /* ---- terminal.c ---- */
 
+/* The argument, or standard input if that is NULL or "-", which *input then holds. */
+fb_status cli_read_text(const char *argument, fb_buffer *input, fb_text *out, fb_error *err);
+
 /* Prints the message, unless the status is FB_OK, and returns the exit status that goes with it. */
 int cli_report(fb_status status, const fb_error *err);
 
@@ -80,5 +119,5 @@ cli_label cli_bytes(uint64_t bytes);    /* Such as "1.5 GB". */
 cli_label cli_duration(double seconds); /* Such as "1:02:03". */
 
 /* After cli_catch_signals, SIGINT and SIGTERM set this to their number and end nothing. */
-extern volatile sig_atomic_t cli_signal;
+extern atomic_int cli_signal;
 void cli_catch_signals(void);

@@ -11,6 +11,13 @@ typedef struct {
 } command;
 
 static const command commands[] = {
+    {"generate", "Stream one answer", cli_generate},
+    {"chat", "Talk with a model in the terminal", cli_chat},
+    {"batch", "Answer a file of requests", cli_batch},
+    {"serve", "Serve OpenAI's and Anthropic's APIs", cli_serve},
+    {"tokenize", "Turn text into token ids, and back", cli_tokenize},
+    {"pull", "Download a model", cli_pull},
+    {"plan", "Show where a model would go, and whether it fits", cli_plan},
     {"grammar", "Compile a constraint, and try a text against it", cli_grammar},
     {"bench", "Time decoding, prefill, speculation and the cache", cli_bench},
     {0},

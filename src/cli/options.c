@@ -1,5 +1,5 @@
 /* The flags that choose a model and set up the engine. */
-#include <stdlib.h>
+#include <string.h>
 
 #include "cli/cli.h"
 
@@ -20,6 +20,8 @@ enum {
     HOST_CACHE_SIZE,
     KV_STORE,
     KV_STORE_SIZE,
+    MAX_TOKENS,
+    EFFORT,
 };
 
 static const struct argp_option model_flags[] = {
@@ -52,6 +54,19 @@ static error_t parse_model_flag(int key, char *text, struct argp_state *state)
 }
 
 const struct argp cli_model_argp = {.options = model_flags, .parser = parse_model_flag};
+
+error_t cli_take_model(int key, char *text, struct argp_state *state, fb_options *options)
+{
+    if (key == ARGP_KEY_INIT)
+        state->child_inputs[0] = options;
+    else if (key != ARGP_KEY_ARG)
+        return ARGP_ERR_UNKNOWN;
+    else if (!*text || strcmp(options->model, FB_DEFAULT_MODEL) != 0)
+        argp_error(state, "name one model");
+    else
+        options->model = text;
+    return 0;
+}
 
 static const struct argp_option engine_flags[] = {
     {"load-format", LOAD_FORMAT, "FORMAT", 0, "auto, or dummy for seeded weights", 0},
@@ -145,3 +160,25 @@ static const struct argp_child engine_children[] = {{.argp = &cli_model_argp}, {
 
 const struct argp cli_engine_argp = {
     .options = engine_flags, .parser = parse_engine_flag, .children = engine_children};
+
+static const struct argp_option default_flags[] = {
+    {"max-tokens", MAX_TOKENS, "N", 0, "For a request that has no limit of its own", 0},
+    {"reasoning-effort", EFFORT, "EFFORT", 0,
+     "For a request that has none: none, low, high (default), max, or 1 to 100", 0},
+    {0},
+};
+
+static error_t parse_default_flag(int key, char *text, struct argp_state *state)
+{
+    cli_defaults *defaults = state->input;
+
+    if (key == MAX_TOKENS)
+        defaults->max_tokens = cli_integer(state, "--max-tokens", text, 1, INT32_MAX);
+    else if (key == EFFORT)
+        defaults->effort = cli_effort(state, text);
+    else
+        return ARGP_ERR_UNKNOWN;
+    return 0;
+}
+
+const struct argp cli_defaults_argp = {.options = default_flags, .parser = parse_default_flag};

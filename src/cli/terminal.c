@@ -1,13 +1,20 @@
-/* Errors, logs and progress, all on standard error, and the signals that interrupt a command. */
+/* Standard input; errors, logs and progress on standard error; the signals that interrupt. */
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "base/error.h"
+#include "base/file.h"
 #include "base/numbers.h"
 #include "base/system.h"
 #include "cli/cli.h"
+#include "text/utf8.h"
 
-volatile sig_atomic_t cli_signal;
+enum { INPUT_LIMIT_BYTES = 256 << 20 };
+
+atomic_int cli_signal;
 
 static void note_signal(int number)
 {
@@ -20,6 +27,17 @@ void cli_catch_signals(void)
 
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+}
+
+fb_status cli_read_text(const char *argument, fb_buffer *input, fb_text *out, fb_error *err)
+{
+    *out = fb_text_of(argument);
+    if (!argument || strcmp(argument, "-") == 0) {
+        FB_TRY(fb_file_read_stream(stdin, "standard input", INPUT_LIMIT_BYTES, input, err));
+        *out = fb_text_in(input);
+        FB_TRY(fb_text_skip_mark(&out->data, &out->length, err));
+    }
+    return fb_utf8_check(*out, err);
 }
 
 /* Makes room for a line where there may be one of progress. */

@@ -72,6 +72,15 @@ int cli_choice(struct argp_state *state, const char *flag, const char *text,
     return 0;
 }
 
+const char *cli_effort(struct argp_state *state, const char *text)
+{
+    fb_error err;
+
+    if (fb_conversation_set_effort(&(fb_conversation){0}, text, &err) != FB_OK)
+        argp_error(state, "--reasoning-effort: %s", err.message);
+    return text;
+}
+
 void cli_list_add(struct argp_state *state, const char *flag, char *text, cli_list *list)
 {
     for (char *item; (item = strsep(&text, ","));) {

@@ -176,7 +176,10 @@ fb_status fb_exact_json_parse(fb_text text, fb_exact_json *out, fb_error *err)
         out->value = json_loadb(text.data, text.length, flags | JSON_DECODE_INT_AS_REAL, &error);
         out->numerals = out->value ? parse_numerals(text) : NULL;
     }
-    return out->value ? FB_OK : fb_fail(err, FB_INVALID, "line %d: %s", error.line, error.text);
+    if (out->value)
+        return FB_OK;
+    return error.line > 1 ? fb_fail(err, FB_INVALID, "line %d: %s", error.line, error.text)
+                          : fb_fail(err, FB_INVALID, "column %d: %s", error.column, error.text);
 }
 
 void fb_exact_json_free(fb_exact_json *json)

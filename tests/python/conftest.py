@@ -1,11 +1,13 @@
 """Fixtures for the tests that drive the built programs."""
 
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
 from grammar_probe import Library, Vocabulary
 from real_vocabulary import write_real_vocabulary
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -75,3 +77,21 @@ def small_index(grammars: Library, tiny: Path) -> Vocabulary:
 @pytest.fixture(scope="session")
 def real_index(grammars: Library, real_vocabulary: Path) -> Vocabulary:
     return Vocabulary(grammars, real_vocabulary)
+
+
+@pytest.fixture(scope="session")
+def serve(finback: Path, tiny: Path) -> Callable[..., Server]:
+    """Starts a small server with these flags, on one thread: ThreadSanitizer cannot see OpenMP."""
+
+    def start(*flags: object, model: Path | str = tiny, **popen: object) -> Server:
+        small = ["--device=cpu", "--threads=1", "--max-model-len=8192"]
+        return Server(finback, model, *small, "--kv-cache-memory-bytes=200MB", *flags, **popen)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server(serve: Callable[..., Server]) -> Iterator[Server]:
+    """The tiny checkpoint, served as "tiny" and as "alias"."""
+    with serve("--served-model-name", "tiny", "alias") as running:
+        yield running

@@ -1,0 +1,94 @@
+/* finback plan: where a model would go, and whether it fits. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "cli/cli.h"
+#include "protocol/emit.h"
+
+enum { JSON = 256 };
+
+typedef struct {
+    fb_options engine;
+    bool json;
+} arguments;
+
+static error_t parse_flag(int key, char *text, struct argp_state *state)
+{
+    arguments *given = state->input;
+
+    if (key != JSON)
+        return cli_take_model(key, text, state, &given->engine);
+    given->json = true;
+    return 0;
+}
+
+static void print_json(const char *model, const fb_plan *plan)
+{
+    fb_buffer out = {0};
+
+    fb_emit(&out,
+            "{'model':%s,'device':%s,'fits':%b,'reason':%s,'download_bytes':%l,"
+            "'disk_free_bytes':%l,'weight_bytes':%l,'activation_bytes':%l,'cache_bytes':%l,"
+            "'device_bytes':%l,'table_bytes':%l,'host_cache_bytes':%l,'host_bytes':%l,"
+            "'cache_tokens':%l,'max_model_len':%d,'max_num_seqs':%d,'max_num_batched_tokens':%d}",
+            model, plan->device, plan->fits, plan->fits ? NULL : plan->reason, plan->download_bytes,
+            plan->disk_free_bytes, plan->weight_bytes, plan->activation_bytes, plan->cache_bytes,
+            plan->device_bytes, plan->table_bytes, plan->host_cache_bytes, plan->host_bytes,
+            plan->cache_tokens, plan->max_model_len, plan->max_num_seqs,
+            plan->max_num_batched_tokens);
+    puts(out.failed ? "null" : out.data);
+    fb_buffer_free(&out);
+}
+
+static void print_table(const char *model, const fb_plan *plan)
+{
+    printf("Model          %s\n", model);
+    if (plan->download_bytes)
+        printf("Download       %s, with %s free on the disk\n",
+               cli_bytes(plan->download_bytes).text, cli_bytes(plan->disk_free_bytes).text);
+    printf("Device         %s, which offers %s\n", plan->device,
+           cli_bytes(plan->device_bytes).text);
+    printf("  Weights      %s\n", cli_bytes(plan->weight_bytes).text);
+    printf("  Activations  %s\n", cli_bytes(plan->activation_bytes).text);
+    printf("  KV cache     %s, for %" PRId64 " tokens\n", cli_bytes(plan->cache_bytes).text,
+           plan->cache_tokens);
+    if (plan->table_bytes || plan->host_cache_bytes)
+        printf("Host memory    %s\n", cli_bytes(plan->host_bytes).text);
+    if (plan->table_bytes)
+        printf("  Engram       %s%s\n", cli_bytes(plan->table_bytes).text,
+               plan->table_bytes > plan->host_bytes ? ", read from the disk as needed" : "");
+    if (plan->host_cache_bytes)
+        printf("  KV cache     %s\n", cli_bytes(plan->host_cache_bytes).text);
+    printf("Limits         a context of %d tokens, %d samples at once, %d rows a step\n",
+           plan->max_model_len, plan->max_num_seqs, plan->max_num_batched_tokens);
+    printf("Fits           %s%s\n", plan->fits ? "yes" : "no: ", plan->fits ? "" : plan->reason);
+}
+
+int cli_plan(int argc, char **argv)
+{
+    static const struct argp_option flags[] = {
+        {"json", JSON, NULL, 0, "Print one JSON object, with sizes in bytes", 0},
+        {0},
+    };
+    static const struct argp_child children[] = {
+        {.argp = &cli_engine_argp, .header = CLI_ENGINE_HEADER, .group = 1}, {0}};
+    static const struct argp parser = {
+        .options = flags,
+        .parser = parse_flag,
+        .children = children,
+        .args_doc = "[MODEL]",
+        .doc = "Prints where a model's weights and cache would go, without downloading them.\v"
+               "Exits with 1 if the model does not fit."};
+    arguments given = {0};
+    fb_plan plan;
+    fb_error err;
+
+    argp_parse(&parser, argc, argv, 0, NULL, &given);
+
+    fb_status status = fb_make_plan(&given.engine, &plan, &err);
+
+    if (status != FB_OK)
+        return cli_report(status, &err);
+    (given.json ? print_json : print_table)(given.engine.model, &plan);
+    return plan.fits ? 0 : CLI_FAILED;
+}
