@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "protocol/emit.h"
 #include "protocol/exchange.h"
 #include "protocol/faults.h"
 
@@ -40,6 +41,18 @@ void fb_emit_arguments(const fb_part *call, fb_buffer *out)
     else
         fb_buffer_puts(out, "{}");
     fb_exact_json_free(&arguments);
+}
+
+void fb_emit_token_ids(const fb_exchange *exchange, fb_buffer *out)
+{
+    const fb_choice *choice = &exchange->choices[0];
+
+    if (!exchange->form.token_ids)
+        return;
+    fb_emit(out, ",'prompt_token_ids':");
+    fb_emit_ids(out, choice->prompt->tokens.ids, choice->prompt->tokens.count);
+    fb_emit(out, ",'token_ids':");
+    fb_emit_ids(out, choice->tokens.ids, choice->tokens.count);
 }
 
 void fb_choice_free(fb_choice *choice)
@@ -132,14 +145,14 @@ static bool keep_prompt_logprobs(fb_prompt *prompt, const fb_output *output)
 
 bool fb_choice_take(fb_exchange *exchange, fb_choice *choice, const fb_output *output)
 {
-    const fb_reply_form *form = &exchange->form;
     fb_prompt *prompt = output->user;
 
     if (output->sample == 0)
         prompt->cached_tokens = output->cached_tokens;
     if (!keep_prompt_logprobs(prompt, output))
         return false;
-    if (!form->stream && (form->token_ids || output->logprobs) && !keep_tokens(choice, output))
+    if (!writer_of(exchange)->output && (exchange->form.token_ids || output->logprobs) &&
+        !keep_tokens(choice, output))
         return false;
     for (size_t i = 0; i < output->delta_count; i++)
         if (!take_delta(exchange, choice, &output->deltas[i]))

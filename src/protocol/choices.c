@@ -17,7 +17,6 @@ void fb_read_choices(fb_draft *draft, fb_field body)
 
     form->usage = fb_field_bool(fb_member(options, "include_usage"), false);
     form->running_usage = fb_field_bool(fb_member(options, "continuous_usage_stats"), false);
-    form->token_ids = fb_field_bool(fb_member(body, "return_token_ids"), false);
     form->tokens_as_ids = fb_field_bool(fb_member(body, "return_tokens_as_token_ids"), false);
     form->prompt_logprobs = request->prompt_logprobs =
         fb_field_integer(fb_member(body, "prompt_logprobs"), 0, FB_MAX_TOP_LOGPROBS, -1);

@@ -27,7 +27,7 @@ typedef struct {
 
     fb_part *parts;
     size_t part_count, part_capacity;
-    fb_tokens tokens;      /* Kept only for a whole reply that shows them, */
+    fb_tokens tokens;      /* Kept only if the reply shows them at its end, */
     fb_logprobs *logprobs; /* as are these. */
     size_t logprobs_capacity;
 
@@ -132,3 +132,6 @@ fb_part *fb_exchange_last_part(const fb_exchange *exchange);
 
 /* Writes a call's arguments as an object, which is empty if they were cut off. */
 void fb_emit_arguments(const fb_part *call, fb_buffer *out);
+
+/* The members that return_token_ids asks for, in an API that has one choice. */
+void fb_emit_token_ids(const fb_exchange *exchange, fb_buffer *out);

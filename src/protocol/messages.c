@@ -49,6 +49,7 @@ static void close_message(const fb_exchange *exchange, fb_buffer *out)
     fb_emit(out, "],");
     emit_stop(exchange, out);
     emit_usage(exchange, out);
+    fb_emit_token_ids(exchange, out);
     fb_emit(out, "}");
 }
 
@@ -147,6 +148,7 @@ static void stream_end(fb_exchange *exchange)
     emit_stop(exchange, out);
     fb_emit(out, "}");
     emit_usage(exchange, out);
+    fb_emit_token_ids(exchange, out);
     fb_emit(out, "}\n\n");
     fb_emit(open_event(exchange, "message_stop"), "}\n\n");
 }

@@ -124,6 +124,7 @@ void fb_read_sampling(fb_draft *draft, fb_field body)
     request->stop_tokens = draft->stop_tokens.ids;
     request->stop_token_count = draft->stop_tokens.count;
     request->cache_salt = fb_field_text(fb_member(body, "cache_salt"));
+    draft->exchange->form.token_ids = fb_field_bool(fb_member(body, "return_token_ids"), false);
 }
 
 void fb_read_max_tokens(fb_draft *draft, fb_field field, int32_t least)

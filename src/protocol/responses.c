@@ -143,6 +143,7 @@ static void write_reply(const fb_exchange *exchange, fb_buffer *out)
     }
     fb_emit(out, used.cut_off ? "],'incomplete_details':{'reason':'max_output_tokens'}"
                               : "],'incomplete_details':null");
+    fb_emit_token_ids(exchange, out);
     if (used.fault)
         fb_emit(out, ",'error':{'code':%s,'message':%s}",
                 used.fault->http_status < 500 ? "invalid_prompt" : "server_error",

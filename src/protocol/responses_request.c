@@ -82,29 +82,41 @@ static void visit_tools(fb_draft *draft, fb_field tools, tool_visitor *visit)
     }
 }
 
+/* Writes these members as an object with no spaces between its tokens, and leaves it open. */
+static void open_compact(fb_field object, const char *const *keys, fb_buffer *out)
+{
+    for (size_t i = 0; keys[i]; i++) {
+        fb_text json = fb_field_json(fb_member(object, keys[i]));
+        bool in_string = false;
+
+        fb_emit(out, "%r%s:%r", i ? "," : "{", keys[i], json.length ? "" : "null");
+        for (size_t at = 0; at < json.length; at++) {
+            size_t escape = json.data[at] == '\\';
+
+            in_string ^= json.data[at] == '"';
+            if (in_string || json.data[at] != ' ')
+                fb_buffer_add(out, json.data + at, 1 + escape);
+            at += escape;
+        }
+    }
+}
+
 /* Loads a tool that a search found, and adds it to the list that is the search's result. */
 static void read_found_tool(fb_draft *draft, fb_field field, fb_field space)
 {
+    static const char *const keys[] = {"type", "name", "description", "parameters", "strict", NULL};
+    static const char *const space_keys[] = {"name", "description", NULL};
     fb_turn *result = fb_draft_last_turn(draft);
-    json_t *found =
-        json_pack("{sO? sO? sO? sO? sO?}", "type", fb_member(field, "type").value, "name",
-                  fb_member(field, "name").value, "description",
-                  fb_member(field, "description").value, "parameters",
-                  fb_member(field, "parameters").value, "strict", fb_member(field, "strict").value);
 
-    if (space.value)
-        json_object_set_new(found, "namespace",
-                            json_pack("{sO? sO?}", "name", fb_member(space, "name").value,
-                                      "description", fb_member(space, "description").value));
-
-    char *text = json_dumps(found, JSON_COMPACT);
-
-    if (!text)
-        fb_reader_no_memory(field.reader);
-    else if (result)
-        fb_emit(&result->content, "%,%r", result->content.length - 1, text);
-    free(text);
-    json_decref(found);
+    if (!result)
+        return;
+    fb_emit(&result->content, "%,", result->content.length - 1);
+    open_compact(field, keys, &result->content);
+    if (space.value) {
+        fb_emit(&result->content, ",'namespace':");
+        open_compact(space, space_keys, &result->content);
+    }
+    fb_emit(&result->content, space.value ? "}}" : "}");
     read_tool(draft, field, space);
 }
 
@@ -113,8 +125,14 @@ static void read_search_result(fb_draft *draft, fb_field item)
     fb_draft_open_result(draft, fb_member(item, "call_id"));
     fb_draft_add_text(draft, fb_text_of("["));
     visit_tools(draft, fb_member(item, "tools"), read_found_tool);
-    if (fb_draft_last_turn(draft))
-        fb_buffer_puts(&fb_draft_last_turn(draft)->content, "]");
+
+    fb_turn *result = fb_draft_last_turn(draft);
+
+    if (!result)
+        return;
+    fb_buffer_puts(&result->content, "]");
+    if (result->content.failed)
+        fb_reader_no_memory(item.reader);
 }
 
 /* The assistant's reasoning, text and calls are separate items of one turn. */

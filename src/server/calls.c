@@ -18,7 +18,7 @@ struct fb_call {
     struct evhttp_request *request; /* NULL once the reply is out, or the client has left. */
     fb_exchange *exchange;          /* NULL once it is done. */
     char path[32];
-    double arrival;
+    double arrival, kept_up; /* When the client was last within the limit of its backlog. */
     size_t body_bytes;
     bool streaming, wrote;
     LIST_ENTRY(fb_call) link;
@@ -133,11 +133,13 @@ void fb_call_accept(fb_server *server, struct evhttp_request *request, const fb_
     watch(call);
 }
 
-/* Returns false if the client has to be dropped. */
+/* Returns false if the client has to be dropped. Each write restarts libevent's timeout, so that
+ * would never catch one who has stopped reading a stream that goes on. */
 static bool send_events(fb_call *call, const fb_buffer *events)
 {
     struct evbuffer *chunk = evhttp_request_get_output_buffer(call->request);
     struct evkeyvalq *headers = evhttp_request_get_output_headers(call->request);
+    double now = fb_system_seconds();
 
     if (!call->streaming) {
         evhttp_add_header(headers, "Content-Type", "text/event-stream; charset=utf-8");
@@ -146,7 +148,9 @@ static bool send_events(fb_call *call, const fb_buffer *events)
         evhttp_send_reply_start(call->request, 200, NULL);
         call->streaming = true;
     }
-    if (events->failed || unsent_bytes(call) > BACKLOG_LIMIT_BYTES ||
+    if (unsent_bytes(call) <= BACKLOG_LIMIT_BYTES)
+        call->kept_up = now;
+    if (events->failed || now - call->kept_up > call->server->options.client_timeout_seconds ||
         (events->length && evbuffer_add(chunk, events->data, events->length) != 0))
         return false;
     evhttp_send_reply_chunk(call->request, chunk);

@@ -137,7 +137,7 @@ def test_f8_f9_arguments_keep_their_text_and_types(server):
 
 def test_f10_a_call_from_reasoning_and_parallel_calls(server):
     marks = [server.answer("/tokenize", {"prompt": mark})["tokens"][0] for mark in "</"]
-    body = ask(CHAT, "Go", 150, tools=[tool("a"), tool("b")], n=8)
+    body = ask(CHAT, "Go", 150, tools=[tool("a"), tool("b")], n=4, frequency_penalty=1)
     body["logit_bias"] = dict.fromkeys([*marks, DSML], 50) | {END_THINK: -100}
     choices = [each for each in both_ways(server, CHAT, body) if each["finish_reason"] != "length"]
     assert max(len(choice["message"]["tool_calls"]) for choice in choices) > 1

@@ -1,0 +1,2 @@
+fb_test(service SOURCES test_service.c LINK fb_protocol)
+target_link_options(test_service PRIVATE LINKER:--wrap=fb_step,--wrap=fb_submit)
