@@ -128,7 +128,8 @@ fb_status cli_open_engine(const cli_asking *asking, fb_engine **out, fb_error *e
 }
 
 fb_status cli_render(const cli_asking *asking, const fb_codec *codec, const fb_message *messages,
-                     size_t count, fb_tokens *prompt, fb_answer_format *format, fb_error *err)
+                     size_t count, fb_tokens *prompt, fb_answer_format *format, fb_image *images,
+                     fb_error *err)
 {
     fb_conversation conversation = {.messages = messages, .message_count = count};
     fb_text schema = asking->form.constraint.source;
@@ -139,7 +140,7 @@ fb_status cli_render(const cli_asking *asking, const fb_codec *codec, const fb_m
         FB_TRY(fb_text_skip_mark(&schema.data, &schema.length, err));
         conversation.response_schema = schema;
     }
-    return fb_render(codec, &conversation, prompt, format, err);
+    return fb_render_with_images(codec, &conversation, prompt, format, images, err);
 }
 
 typedef struct {

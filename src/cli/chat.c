@@ -91,7 +91,7 @@ static fb_status take_turn(const cli_asking *asking, fb_engine *engine, history 
 
     if (status == FB_OK)
         status = cli_render(asking, fb_engine_codec(engine), past->messages, past->count, &prompt,
-                            &format, err);
+                            &format, NULL, err);
     cli_catch_signals();
     if (status == FB_OK)
         status = cli_answer(asking, engine, &prompt, format, &content, err);

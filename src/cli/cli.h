@@ -66,8 +66,10 @@ extern const struct argp cli_asking_argp;
 /* Refuses a bad constraint before it loads the model. */
 fb_status cli_open_engine(const cli_asking *asking, fb_engine **out, fb_error *err);
 
+/* `images` is as for fb_render_with_images. */
 fb_status cli_render(const cli_asking *asking, const fb_codec *codec, const fb_message *messages,
-                     size_t count, fb_tokens *prompt, fb_answer_format *format, fb_error *err);
+                     size_t count, fb_tokens *prompt, fb_answer_format *format, fb_image *images,
+                     fb_error *err);
 
 /* Prints an answer, and appends its content to *content. A signal cuts it short. */
 fb_status cli_answer(const cli_asking *asking, fb_engine *engine, const fb_tokens *prompt,

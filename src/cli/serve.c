@@ -1,8 +1,10 @@
 /* finback serve: the HTTP server. */
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "base/path.h"
 #include "cli/cli.h"
 #include "server/server.h"
 
@@ -13,6 +15,8 @@ enum {
     MODEL_NAME,
     ORIGINS,
     HOSTS,
+    MEDIA_HOSTS,
+    MEDIA_FOLDER,
     MAX_WAITING,
     HEARTBEAT,
     CLIENT_TIMEOUT,
@@ -24,7 +28,8 @@ typedef struct {
     fb_options engine;
     cli_defaults defaults;
     fb_server_options server;
-    cli_list keys, names, origins, hosts;
+    cli_list keys, names, origins, hosts, media_hosts;
+    fb_path media_folder;
 } arguments;
 
 static const struct argp_option flags[] = {
@@ -35,6 +40,10 @@ static const struct argp_option flags[] = {
      "The names that requests may use (the model's)", 0},
     {"allowed-origins", ORIGINS, "ORIGIN,...", 0, "The web pages that may call (none)", 0},
     {"allowed-hosts", HOSTS, "NAME,...", 0, "Names that a proxy uses for a server on loopback", 0},
+    {"allowed-media-domains", MEDIA_HOSTS, "HOST[:PORT],...", 0,
+     "Where images may be fetched from (nowhere)", 0},
+    {"allowed-local-media-path", MEDIA_FOLDER, "FOLDER", 0,
+     "Where file:// URLs may read images (nowhere)", 0},
     {"max-waiting-requests", MAX_WAITING, "N", 0, "Accepted beyond --max-num-seqs (1024)", 0},
     {"heartbeat-interval", HEARTBEAT, "SECONDS", 0, "The longest silence in a stream (10)", 0},
     {"client-timeout", CLIENT_TIMEOUT, "SECONDS", 0,
@@ -61,6 +70,9 @@ static void settle(arguments *given, struct argp_state *state)
                                            .model_name_count = given->names.count,
                                            .max_tokens = given->defaults.max_tokens,
                                            .effort = given->defaults.effort};
+    server->service.media =
+        (fb_media_places){*given->media_folder.text ? given->media_folder.text : NULL,
+                          given->media_hosts.items, given->media_hosts.count};
 }
 
 static error_t parse_flag(int key, char *text, struct argp_state *state)
@@ -92,6 +104,13 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
         break;
     case HOSTS:
         cli_list_add(state, "--allowed-hosts", text, &given->hosts);
+        break;
+    case MEDIA_HOSTS:
+        cli_list_add(state, "--allowed-media-domains", text, &given->media_hosts);
+        break;
+    case MEDIA_FOLDER:
+        if (!realpath(text, given->media_folder.text))
+            argp_failure(state, CLI_BAD_INPUT, errno, "--allowed-local-media-path: %s", text);
         break;
     case MAX_WAITING:
         server->max_waiting = cli_integer(state, "--max-waiting-requests", text, 0, 1 << 20);

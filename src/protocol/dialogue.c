@@ -15,8 +15,8 @@ static bool reserved(fb_draft *draft, bool grown)
 void fb_draft_open_turn(fb_draft *draft, fb_role role)
 {
     if (RESERVE(draft, turns, turn))
-        draft->turns[draft->turn_count++] =
-            (fb_turn){.role = role, .first_call = draft->call_count};
+        draft->turns[draft->turn_count++] = (fb_turn){
+            .role = role, .first_call = draft->call_count, .first_image = draft->image_count};
 }
 
 fb_turn *fb_draft_last_turn(const fb_draft *draft)
@@ -75,6 +75,20 @@ void fb_draft_add_call(fb_draft *draft, fb_tool_call call)
     }
 }
 
+void fb_draft_add_image(fb_draft *draft, fb_image image)
+{
+    fb_turn *turn = fb_draft_last_turn(draft);
+
+    if (!turn || !RESERVE(draft, images, image)) {
+        fb_image_close(&image);
+        return;
+    }
+    join(draft, &turn->content, &turn->content_parts, (fb_text){0});
+    image.at = turn->content.length;
+    draft->images[draft->image_count++] = image;
+    turn->image_count++;
+}
+
 void fb_read_part(fb_draft *draft, fb_field part)
 {
     if (json_is_string(part.value)) {
@@ -89,8 +103,11 @@ void fb_read_part(fb_draft *draft, fb_field part)
         fb_draft_add_text(draft, fb_field_text(fb_required(fb_member(part, "text"))));
     else if (fb_field_is(type, "refusal"))
         fb_draft_add_text(draft, fb_field_text(fb_member(part, "refusal")));
+    else if (fb_field_is(type, "image_url") || fb_field_is(type, "input_image") ||
+             fb_field_is(type, "image"))
+        fb_read_image(draft, part);
     else
-        fb_field_expected(type, "text; images, audio and files are not supported");
+        fb_field_expected(type, "text or an image; audio and files are not supported");
 }
 
 void fb_read_content(fb_draft *draft, fb_field content)
@@ -212,6 +229,7 @@ void fb_draft_render(fb_draft *draft)
 {
     fb_conversation *conversation = &draft->conversation;
     fb_message *messages = fb_reader_alloc(&draft->reader, draft->turn_count, sizeof *messages);
+    fb_image *placed = fb_reader_alloc(&draft->reader, draft->image_count, sizeof *placed);
     fb_error err;
 
     if (!fb_draft_add_prompts(draft, 1))
@@ -228,14 +246,19 @@ void fb_draft_render(fb_draft *draft)
             .call_id = turn->call_id,
             .tools = turn->tool_count ? &draft->tools[turn->first_tool] : NULL,
             .tool_count = turn->tool_count,
+            .images = turn->image_count ? &draft->images[turn->first_image] : NULL,
+            .image_count = turn->image_count,
         };
     }
     conversation->messages = messages;
     conversation->message_count = draft->turn_count;
     conversation->tools = draft->tools;
+    draft->request.images = placed;
+    draft->request.image_count = draft->image_count;
 
-    fb_status status = fb_render(draft->codec, conversation, &draft->exchange->prompts[0].tokens,
-                                 &draft->request.format, &err);
+    fb_status status =
+        fb_render_with_images(draft->codec, conversation, &draft->exchange->prompts[0].tokens,
+                              &draft->request.format, placed, &err);
 
     if (fb_reader_check(&draft->reader, status, &err) && draft->request.format.tools)
         constrain_calls(draft);

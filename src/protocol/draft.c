@@ -118,6 +118,9 @@ void fb_draft_free(fb_draft *draft)
         fb_buffer_free(&draft->turns[i].content);
         fb_buffer_free(&draft->turns[i].reasoning);
     }
+    for (size_t i = 0; i < draft->image_count; i++)
+        fb_image_close(&draft->images[i]);
+    free(draft->images);
     free(draft->turns);
     free(draft->calls);
     free(draft->tools);

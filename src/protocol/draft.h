@@ -3,12 +3,12 @@
 
 #include "protocol/fields.h"
 
-/* A message that may still grow. Its calls and tools are ranges of the draft's. */
+/* A message that may still grow. Its calls, tools and images are ranges of the draft's. */
 typedef struct {
     fb_role role;
     fb_buffer content, reasoning;
     size_t content_parts, reasoning_parts;
-    size_t first_call, call_count, first_tool, tool_count;
+    size_t first_call, call_count, first_tool, tool_count, first_image, image_count;
     fb_text call_id;
 } fb_turn;
 
@@ -27,6 +27,9 @@ typedef struct {
     size_t call_count, call_capacity;
     fb_tool *tools; /* The conversation's own, then those that were loaded later. */
     size_t tool_count, tool_capacity, shown_tool_count;
+    fb_image *images;
+    size_t image_count, image_capacity;
+    double download_deadline;
 } fb_draft;
 
 /* ---- draft.c ---- */
@@ -68,6 +71,7 @@ fb_turn *fb_draft_last_turn(const fb_draft *draft); /* NULL if there is none, or
 void fb_draft_add_text(fb_draft *draft, fb_text text);
 void fb_draft_add_reasoning(fb_draft *draft, fb_text text);
 void fb_draft_add_call(fb_draft *draft, fb_tool_call call);
+void fb_draft_add_image(fb_draft *draft, fb_image image); /* Takes it over, even after a fault. */
 
 /* Reads one part of some content, or all of it: a string or a list of parts. */
 void fb_read_part(fb_draft *draft, fb_field part);
@@ -90,6 +94,10 @@ void fb_read_tool_choice(fb_draft *draft, fb_field body);
 
 /* Makes the conversation the exchange's one prompt, and holds its calls to its tools. */
 void fb_draft_render(fb_draft *draft);
+
+/* ---- images.c ---- */
+
+void fb_read_image(fb_draft *draft, fb_field part);
 
 /* ---- chat.c and messages_request.c: the conversation, without the sampling ---- */
 

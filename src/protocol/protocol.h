@@ -6,6 +6,7 @@
 #pragma once
 
 #include "protocol/measures.h"
+#include "protocol/media.h"
 #include "text/python_json.h"
 
 #define FB_MAX_BODY_BYTES ((size_t)32 << 20)
@@ -41,6 +42,7 @@ typedef struct {
     bool offline;       /* Ignore a request's `model` and `stream`. */
     int32_t max_tokens; /* For requests that have none; 0 leaves it to the API. */
     const char *effort; /* Likewise; may be NULL. */
+    fb_media_places media;
 } fb_service_options;
 
 /* The engine and the options' strings must outlive *out. Nothing else may step the engine. */

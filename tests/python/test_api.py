@@ -222,7 +222,7 @@ def user(content):
         (CHAT, {"messages": [{"role": "boss"}]}, 'messages[0].role: found "boss"'),
         (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a"}]}, "must follow"),
         (CHAT, user(7), "messages[0].content: found 7"),
-        (CHAT, user([{"type": "image_url"}]), "images, audio and files are not supported"),
+        (CHAT, user([{"type": "input_audio"}]), "audio and files are not supported"),
         (CHAT, user("\ud83d"), "not valid JSON"),
         (CHAT, {"temperature": "1"}, 'temperature: found "1", expected a number from 0 to 2'),
         (CHAT, {"top_p": 0}, "top_p: found 0, expected a number above 0"),
