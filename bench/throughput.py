@@ -1,0 +1,213 @@
+"""What the layers above the engine cost. Needs only the standard library.
+
+batch    `finback batch` on requests of mixed lengths, beside what `finback bench` predicts.
+stream   Streaming clients of `finback serve`, beside `finback batch` on the same requests.
+
+Flags that are not listed here go to finback. Speculation is off, and start-up is not timed.
+"""
+
+import argparse
+import json
+import random
+import re
+import selectors
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests" / "python"))
+
+from serving import CHAT, Server, ask, http_request  # noqa: E402
+
+Json = dict[str, Any]
+WORDS = re.findall(r"\b[a-z]+\b", (ROOT / "LICENSE").read_text())
+STEP_ROWS = 8192
+
+
+@dataclass
+class Setup:
+    program: Path
+    model: Path
+    flags: list[str]
+    folder: Path
+    seats: int
+
+    def run(self, command: str, *words: object) -> subprocess.CompletedProcess[str]:
+        line = [self.program, command, "-m", self.model, *self.flags, *words]
+        done = subprocess.run([str(word) for word in line], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return done
+
+
+def request(seed: int, words: int, max_tokens: int) -> Json:
+    text = " ".join(random.Random(seed).choices(WORDS, k=words))
+    sampling = {"seed": seed, "top_p": 0.95, "ignore_eos": True}  # As `bench` samples.
+    body: Json = ask(CHAT, text, max_tokens, reasoning_effort="none", **sampling)
+    return body
+
+
+def run_batch(setup: Setup, bodies: list[Json]) -> tuple[float, list[Json]]:
+    """Returns the seconds, and the replies in the order of the requests."""
+    rows = [{"custom_id": str(i), "url": CHAT, "body": body} for i, body in enumerate(bodies)]
+    source, target = setup.folder / "in.jsonl", setup.folder / "out.jsonl"
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    log = setup.run("batch", "-i", source, "-o", target).stderr
+    summary = re.search(r" 0 failed.* generated in ([\d.]+) s", log)
+    if not summary:
+        sys.exit(log + target.read_text()[:1000])
+    results = sorted(map(json.loads, target.open()), key=lambda result: int(result["custom_id"]))
+    return float(summary[1]), [result["response"]["body"] for result in results]
+
+
+def ideal_steps(usages: list[Json], seats: int) -> Iterator[int]:
+    """The rows of each step, if a request takes a seat the moment that one is free."""
+    waiting = deque([usage["prompt_tokens"], usage["completion_tokens"]] for usage in usages)
+    seated: list[list[int]] = []
+    while waiting or seated:
+        while waiting and len(seated) < seats:
+            seated.append(waiting.popleft())
+        rows = sum(prompt == 0 for prompt, _ in seated)
+        for left in seated:
+            chunk = min(left[0], STEP_ROWS - rows)
+            rows += chunk
+            left[0] -= chunk
+            left[1] -= left[0] == 0
+        seated = [left for left in seated if left[1]]
+        yield rows
+
+
+def time_steps(setup: Setup, prompt: int, context: int, arrivals: int) -> list[tuple[int, float]]:
+    """A step's milliseconds by its rows: decoding, decoding while prompts arrive, and prefill."""
+    seats = setup.seats
+    cases = f"--json decode --steps 8 --context {context} --batch 1,{seats // 16 + 1},"
+    cases += f"{seats // 4},{seats} decode --steps 8 --context {context} --batch {seats - 1} "
+    cases += f"--prompt {arrivals // 2},{arrivals},{arrivals * 2} prefill --steps 1 "
+    cases += f"--context {prompt} --batch {min(STEP_ROWS // prompt, seats)}"
+    *decodes, prefill = map(json.loads, setup.run("bench", *cases.split()).stdout.splitlines())
+    points = {each["batch"] + each.get("prompt", 0): each["step_ms"] for each in decodes}
+    return sorted((points | {prefill["batch"] * prompt: prefill["ms"]}).items())
+
+
+def interpolate(points: list[tuple[int, float]], rows: int) -> float:
+    above = min(max(bisect_left(points, (rows, 0.0)), 1), len(points) - 1)
+    (low, low_ms), (high, high_ms) = points[above - 1 : above + 1]
+    return low_ms + (high_ms - low_ms) * (rows - low) / (high - low)
+
+
+def compare_batch(setup: Setup, requests: int, scale: float) -> None:
+    draw = random.Random(1)
+
+    def length(median: int, most: int) -> int:
+        return max(1, round(scale * min(draw.lognormvariate(0, 0.7) * median, most)))
+
+    bodies = [request(i, length(64, 640), length(24, 96)) for i in range(requests)]
+    seconds, replies = run_batch(setup, bodies)
+    usages = [reply["usage"] for reply in replies]
+    prompts = [usage["prompt_tokens"] for usage in usages]
+    answers = [usage["completion_tokens"] for usage in usages]
+    print(f"{requests} requests: prompts of {min(prompts)} to {max(prompts)} tokens, ", end="")
+    print(f"{sum(prompts)} in all; answers of {min(answers)} to {max(answers)}, {sum(answers)}")
+    print(f"batch      {seconds:.3f} s", flush=True)
+
+    prompt, answer = round(statistics.mean(prompts)), round(statistics.mean(answers))
+    points = time_steps(setup, prompt, prompt + answer // 2, setup.seats * prompt // answer)
+    steps = list(ideal_steps(usages, setup.seats))
+    predicted = sum(interpolate(points, rows) for rows in steps) / 1000
+    print(f"predicted  {predicted:.3f} s in {len(steps)} steps, from rows:ms", end=" ")
+    print(*(f"{rows}:{ms:.2f}" for rows, ms in points))
+    print(f"batch takes {100 * (seconds / predicted - 1):+.1f}% of the predicted time")
+
+
+def run_clients(server: Server, bodies: list[Json], clients: int) -> tuple[float, list[bytes]]:
+    """Each client sends a request when its last has ended. Replies are parsed after the clock."""
+    streamed = [http_request(CHAT, body | {"stream": True}) for body in bodies]
+    received = [bytearray() for _ in bodies]
+    waiting = deque(range(len(bodies)))
+    selector = selectors.DefaultSelector()
+
+    def send_next(connection: socket.socket) -> None:
+        if waiting:
+            selector.register(connection, selectors.EVENT_READ, (connection, waiting[0]))
+            connection.sendall(streamed[waiting.popleft()])
+        else:
+            connection.close()
+
+    started = time.monotonic()
+    for _ in range(clients):
+        send_next(server.connect())
+    while selector.get_map():
+        for key, _ in selector.select():
+            connection, index = key.data
+            received[index] += (more := connection.recv(1 << 16))
+            if not more or not b"HTTP/1.1 200".startswith(received[index][:12]):
+                sys.exit(f"request {index} failed: {bytes(received[index][:1000])!r}")
+            if received[index].endswith(b"\r\n0\r\n\r\n"):
+                selector.unregister(connection)
+                send_next(connection)
+    return time.monotonic() - started, [bytes(reply) for reply in received]
+
+
+def streamed_text(reply: bytes) -> str:
+    chunks = map(json.loads, re.findall(rb"^data: (\{.*)$", reply, re.MULTILINE))
+    return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+
+
+def compare_streams(setup: Setup, scale: float) -> None:
+    answer = round(160 * scale)
+    bodies = [request(i, round(32 * scale), answer) for i in range(2 * setup.seats)]
+    tokens = len(bodies) * answer
+    print(f"{setup.seats} clients, {len(bodies)} requests, answers of {answer} tokens")
+    batch_seconds, replies = run_batch(setup, bodies)
+    print(f"batch   {batch_seconds:.3f} s, {tokens / batch_seconds:.0f} tokens/s", flush=True)
+    with Server(setup.program, setup.model, *setup.flags) as server:
+        seconds, streams = run_clients(server, bodies, setup.seats)
+        print(f"stream  {seconds:.3f} s, {tokens / seconds:.0f} tokens/s", flush=True)
+
+    texts = [reply["choices"][0]["message"]["content"] for reply in replies]
+    same = sum(streamed_text(stream) == text for stream, text in zip(streams, texts, strict=True))
+    print(f"streams get {100 * (batch_seconds / seconds - 1):+.1f}% of batch's throughput")
+    print(f"{same} of {len(bodies)} answers are the same")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("mode", choices=["batch", "stream"])
+    parser.add_argument("--finback", type=Path, default=ROOT / "build" / "finback")
+    parser.add_argument("--model", type=Path, default=ROOT / "bench" / "rank8", help="a folder")
+    parser.add_argument("--tokenizer", type=Path, help="for dummy weights with the model's config")
+    parser.add_argument("--seats", type=int, default=256, help="sequences at once, and clients")
+    parser.add_argument("--requests", type=int, default=2000, help="for batch")
+    parser.add_argument("--scale", type=float, default=1, help="of the requests' lengths")
+    args, flags = parser.parse_known_args()
+
+    flags = [f"--max-num-seqs={args.seats}", f"--max-num-batched-tokens={STEP_ROWS}", *flags]
+    flags = ["--max-model-len=8192", "--num-speculative-tokens=0", *flags]
+    with tempfile.TemporaryDirectory() as name:
+        setup = Setup(args.finback, args.model, flags, Path(name), args.seats)
+        if args.tokenizer:
+            shutil.copy(args.model / "config.json", setup.folder)
+            shutil.copy(args.tokenizer, setup.folder / "tokenizer.json")
+            setup.model = setup.folder
+            setup.flags.append("--load-format=dummy")
+        if args.mode == "batch":
+            compare_batch(setup, args.requests, args.scale)
+        else:
+            compare_streams(setup, args.scale)
+
+
+if __name__ == "__main__":
+    main()
