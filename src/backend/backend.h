@@ -27,6 +27,7 @@ struct fb_backend {
     char name[128];    /* The device, for people. */
     char numerics[64]; /* The instruction path and the version of its arithmetic. */
     bool is_host;      /* Device memory is host memory. */
+    int32_t threads;   /* The CPU's own; 0 on a GPU. */
     int32_t entry_bytes[FB_ENTRY_KINDS];
 
     void (*close)(fb_backend *);

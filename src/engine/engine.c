@@ -10,7 +10,6 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "base/path.h"
-#include "base/system.h"
 #include "checkpoint/identity.h"
 
 #define SMALL_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,9 +17,6 @@
 
 /* Changes whenever the layout of a page or the naming of pages does. */
 #define CACHE_VERSION 1
-
-/* As many as gather Engram rows: OpenMP restarts threads whenever a team's size changes. */
-#define THREADS_BESIDE_GPU 8
 
 void fb_engine_log(const fb_engine *engine, const char *format, ...)
 {
@@ -131,15 +127,6 @@ static int32_t replay_from(const void *model, int32_t cached, int32_t exact_from
     return fb_model_replay_from(model, cached, exact_from);
 }
 
-static int32_t mask_threads(const fb_engine *engine, const fb_options *options)
-{
-    int32_t cpus = fb_system_resources().cpus;
-
-    if (!engine->backend->is_host)
-        return FB_MIN(cpus, THREADS_BESIDE_GPU);
-    return options->threads ? options->threads : cpus;
-}
-
 static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error *err)
 {
     const fb_model_limits *limits = &engine->layout.limits;
@@ -165,7 +152,7 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
         return fb_fail(err, FB_NO_MEMORY, "no memory for steps of %d sequences", limits->spans);
     engine->scheduler.max_image_tokens = engine->layout.info.step_image_tokens;
     return fb_masks_init(&engine->masks, engine->codec, engine->info.vocab_size, limits->logit_rows,
-                         mask_threads(engine, options), err);
+                         fb_host_threads(engine->backend), err);
 }
 
 fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *err)

@@ -242,6 +242,7 @@ static fb_status open_path(const fb_cpu_path *path, int32_t threads, fb_backend 
     cpu->path = path;
     cpu->kernels = path->kernels;
     cpu->threads = threads ? threads : fb_system_resources().cpus;
+    cpu->backend.threads = cpu->threads;
     snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", path->name,
              cpu->threads, cpu->threads == 1 ? "" : "s");
     snprintf(cpu->backend.numerics, sizeof cpu->backend.numerics, "cpu-%s-%d",

@@ -11,7 +11,6 @@
 #include "text/token_classes.h"
 
 #define CACHE_LINE_BYTES 64
-#define MAX_THREADS 8
 /* Below this, waking the other threads takes longer than the gather. */
 #define PARALLEL_FROM_TOKENS 48
 
@@ -40,9 +39,7 @@ static fb_status classify(fb_engram_lookup *lookup, int32_t vocab_size, const fb
 
 void fb_engram_load_classes(fb_engram_lookup *lookup, int32_t vocab_size, fb_loader *loader)
 {
-    int cpus = fb_system_resources().cpus;
-
-    lookup->threads = FB_MIN(cpus, MAX_THREADS);
+    lookup->threads = fb_host_threads(loader->backend);
     if (loader->status == FB_OK && !loader->measuring)
         loader->status = classify(lookup, vocab_size, loader);
 }
