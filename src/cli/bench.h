@@ -90,4 +90,4 @@ bench_round *bench_draw_rounds(bench_load load, bench_user *users, int32_t count
 
 /* For an fb_rig. A request's `user` is its bench_user. */
 void bench_revise(void *user, int32_t position, int32_t count, int32_t *drafts, float *confidences);
-int32_t bench_accept(void *user, int32_t count);
+int32_t bench_accept(void *user, int32_t verified);

@@ -104,18 +104,18 @@ void bench_revise(void *user, int32_t position, int32_t count, int32_t *drafts, 
         confidences[i] = round->confidences[i];
 }
 
-int32_t bench_accept(void *user, int32_t count)
+int32_t bench_accept(void *user, int32_t verified)
 {
     bench_user *self = user;
     const bench_round *round = &self->rounds[(self->drafted - 1) % self->round_count];
-    int32_t accepted = 0;
+    double survival = 1;
+    int32_t right = 0;
 
-    for (int32_t drafts = 1; drafts <= count; drafts++) {
-        double survival = survival_of(round, drafts);
-
-        accepted += survival > round->draw;
-        self->luck -= survival;
+    for (int32_t i = 0; i < FB_MAX_DRAFTS; i++) {
+        survival *= round->chances[i];
+        right += survival > round->draw;
+        if (i < verified)
+            self->luck += (survival > round->draw) - survival;
     }
-    self->luck += accepted;
-    return accepted;
+    return right;
 }

@@ -15,8 +15,8 @@ typedef struct {
     /* May change a sample's drafts and their confidences. The first draft is for `position`. */
     void (*revise)(void *user, int32_t position, int32_t count, int32_t *drafts,
                    float *confidences);
-    /* Synthetic acceptance: how many of the `count` drafts to take, whatever the model chose. */
-    int32_t (*accept)(void *user, int32_t count);
+    /* Synthetic acceptance: how many drafts count as right, now that `verified` have been run. */
+    int32_t (*accept)(void *user, int32_t verified);
 } fb_rig;
 
 void fb_rig_set(fb_engine *engine, const fb_rig *rig);

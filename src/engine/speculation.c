@@ -6,68 +6,66 @@
 
 enum {
     COST_LIFETIME = 1024, /* In records. Contexts grow, so an old cost is measured again. */
+    TRUSTED_SAMPLES = 2,  /* One may have been slow by chance. */
     RANKS = 128,          /* Survivals are sorted this finely. */
     FIRST_REST = 8,       /* In steps. */
     LONGEST_REST = 128,
-    TRIAL_ROUNDS = 12, /* The first steps of each size are slow, and say little. */
+    TRIAL_ROUNDS = 16, /* The first rounds try out sizes, and say little. */
 };
 
-/* One bucket for each count up to 16, then eight an octave. */
-static int32_t bucket_of(int32_t count)
-{
-    int32_t shift = FB_MAX(28 - __builtin_clz(count), 0);
+#define FADING 0.9
+#define FADING_AT_REST 0.6
 
-    return FB_MIN(8 * shift + (count >> shift), FB_COST_BUCKETS - 1);
+/* The ladder has every count up to 16, and then eight an octave. Kernels work in tiles, so the best
+ * size is usually a round number, and those are all rungs. */
+static int32_t rung_above(int32_t count)
+{
+    int32_t shift = count > 16 ? 28 - __builtin_clz(count - 1) : 0;
+
+    return 8 * shift + ((count - 1) >> shift) + 1;
 }
 
-static bool is_known(const fb_costs *costs, int32_t bucket)
+static int32_t count_at(int32_t rung)
 {
-    return costs->buckets[bucket].samples > 0 &&
-           costs->records - costs->buckets[bucket].updated < COST_LIFETIME;
+    return rung <= 16 ? rung : (8 + rung % 8) << (rung / 8 - 1);
 }
 
+static int32_t samples_at(const fb_costs *costs, int32_t rung)
+{
+    return costs->records - costs->rungs[rung].updated < COST_LIFETIME ? costs->rungs[rung].samples
+                                                                       : 0;
+}
+
+/* Noise only ever adds time, so a cost falls quickly and rises slowly. */
 void fb_costs_record(fb_costs *costs, int32_t count, double seconds)
 {
-    int32_t index = bucket_of(count);
-    __typeof__(&costs->buckets[0]) bucket = &costs->buckets[index];
+    int32_t rung = rung_above(count), samples = samples_at(costs, rung);
+    double old = samples > 0 ? costs->rungs[rung].seconds : seconds;
 
-    if (!is_known(costs, index))
-        bucket->samples = 0;
-    /* Noise only ever adds time, so the first samples keep the least, and later ones are capped. */
-    if (bucket->samples == 0 || (bucket->samples < 3 && seconds < bucket->seconds)) {
-        bucket->count = count;
-        bucket->seconds = seconds;
-    } else if (bucket->samples >= 3) {
-        bucket->count += (count - bucket->count) / 8;
-        bucket->seconds += (fmin(seconds, 1.25 * bucket->seconds) - bucket->seconds) / 8;
-    }
-    bucket->samples = FB_MIN(bucket->samples + 1, 3);
-    bucket->updated = costs->records++;
+    if (samples < TRUSTED_SAMPLES || seconds < 0.9 * old)
+        costs->rungs[rung].seconds = fmin(seconds, old);
+    else
+        costs->rungs[rung].seconds = old + (fmin(seconds, 1.05 * old) - old) / 8;
+    costs->rungs[rung].samples = FB_MIN(samples + 1, TRUSTED_SAMPLES);
+    costs->rungs[rung].updated = costs->records++;
 }
 
-/* One sample may have been slow by chance. Taking a little off gets the size a second try. */
-static double seconds_in(const fb_costs *costs, int32_t bucket)
+/* Interpolates. Outside what was measured it errs low, so that the range gets tried. */
+static double estimate(const fb_costs *costs, int32_t rung)
 {
-    return costs->buckets[bucket].seconds * (costs->buckets[bucket].samples == 1 ? 0.97 : 1.0);
-}
+    int32_t below = rung, above = rung;
 
-double fb_costs_estimate(const fb_costs *costs, int32_t count)
-{
-    int32_t below = bucket_of(count), above = below;
-
-    while (below >= 0 && !(is_known(costs, below) && costs->buckets[below].count <= count))
+    while (below > 0 && samples_at(costs, below) < TRUSTED_SAMPLES)
         below--;
-    while (above < FB_COST_BUCKETS &&
-           !(is_known(costs, above) && costs->buckets[above].count > count))
+    while (above < FB_COST_RUNGS && samples_at(costs, above) < TRUSTED_SAMPLES)
         above++;
-    if (above == FB_COST_BUCKETS)
-        return below < 0 ? 0 : seconds_in(costs, below);
 
-    double low_count = below < 0 ? 0 : costs->buckets[below].count;
-    double low = below < 0 ? 0 : seconds_in(costs, below);
+    double low = costs->rungs[below].seconds;
 
-    return low + (seconds_in(costs, above) - low) * (count - low_count) /
-                     (costs->buckets[above].count - low_count);
+    if (above == FB_COST_RUNGS || above == below)
+        return low;
+    return low + (costs->rungs[above].seconds - low) * (count_at(rung) - count_at(below)) /
+                     (count_at(above) - count_at(below));
 }
 
 static float tame(float confidence)
@@ -104,25 +102,34 @@ bool fb_speculator_should_draft(fb_speculator *speculator)
     return false;
 }
 
-static void record_gain(fb_speculator *speculator, double gain)
+static void record_round(fb_speculator *speculator, double tokens, double cost)
 {
+    double fading = speculator->next_rest > 0 ? FADING_AT_REST : FADING;
+
     speculator->rounds = FB_MIN(speculator->rounds + 1, TRIAL_ROUNDS);
-    speculator->gain += (gain - speculator->gain) / (speculator->next_rest > 0 ? 2 : 8);
-    if (speculator->gain >= 0 || speculator->rounds < TRIAL_ROUNDS)
+    if (speculator->rounds < TRIAL_ROUNDS)
+        fading = FADING_AT_REST;
+    speculator->tokens = fading * (speculator->tokens + tokens);
+    speculator->cost = fading * (speculator->cost + cost);
+    if (speculator->tokens >= speculator->cost || speculator->rounds < TRIAL_ROUNDS)
         speculator->next_rest = 0;
     else
         speculator->next_rest = FB_MIN(FB_MAX(2 * speculator->next_rest, FIRST_REST), LONGEST_REST);
     speculator->rest = speculator->next_rest;
 }
 
-void fb_speculator_choose(fb_speculator *speculator, fb_proposal *const *proposals, int32_t count,
-                          int32_t rows, int32_t room)
-{
+/* The drafts of all sequences, counted by survival from the highest down. */
+typedef struct {
     struct {
         int32_t drafts;
         float survivals;
-    } ranks[RANKS] = {0};
+    } before[RANKS + 1];
+} ranking;
 
+static void rank_drafts(const fb_speculator *speculator, fb_proposal *const *proposals,
+                        int32_t count, ranking *out)
+{
+    *out = (ranking){0};
     for (int32_t i = 0; i < count; i++) {
         float survival = 1;
 
@@ -132,45 +139,78 @@ void fb_speculator_choose(fb_speculator *speculator, fb_proposal *const *proposa
             int32_t rank = FB_MIN((int32_t)((1 - survival) * RANKS), RANKS - 1);
 
             proposals[i]->ranks[position] = rank;
-            ranks[rank].drafts++;
-            ranks[rank].survivals += survival;
+            out->before[rank + 1].drafts++;
+            out->before[rank + 1].survivals += survival;
         }
     }
-
-    /* With nothing measured yet, every size costs the same. */
-    double drafting = fb_costs_estimate(&speculator->draft_costs, count) + 1e-9;
-    double plain = fb_costs_estimate(&speculator->step_costs, rows);
-    double tokens = rows, best_rate = rows / (drafting + plain);
-    int32_t drafts = 0, best_drafts = 0, best_rank = -1, in_best_rank = 0;
-
-    for (int32_t rank = 0; rank < RANKS && drafts < room - rows; rank++) {
-        int32_t taken = FB_MIN(ranks[rank].drafts, room - rows - drafts);
-
-        if (taken == 0)
-            continue;
-        drafts += taken;
-        tokens += ranks[rank].survivals * taken / ranks[rank].drafts;
-
-        double rate =
-            tokens / (drafting + fb_costs_estimate(&speculator->step_costs, rows + drafts));
-
-        if (rate > best_rate) {
-            best_rate = rate;
-            best_drafts = drafts;
-            best_rank = rank;
-            in_best_rank = taken;
-        }
+    for (int32_t rank = 0; rank < RANKS; rank++) {
+        out->before[rank + 1].drafts += out->before[rank].drafts;
+        out->before[rank + 1].survivals += out->before[rank].survivals;
     }
+}
+
+/* The rank that holds the last of the best `drafts`. */
+static int32_t last_rank(const ranking *ranks, int32_t drafts)
+{
+    int32_t rank = 0;
+
+    while (ranks->before[rank + 1].drafts < drafts)
+        rank++;
+    return rank;
+}
+
+static double survivals_of_best(const ranking *ranks, int32_t drafts)
+{
+    const __typeof__(*ranks->before) *at = &ranks->before[last_rank(ranks, drafts)];
+    double share = (double)(drafts - at[0].drafts) / FB_MAX(at[1].drafts - at[0].drafts, 1);
+
+    return at[0].survivals + share * (at[1].survivals - at[0].survivals);
+}
+
+static void choose_best(const ranking *ranks, fb_proposal *const *proposals, int32_t count,
+                        int32_t drafts)
+{
+    int32_t last = last_rank(ranks, drafts), in_last = drafts - ranks->before[last].drafts;
 
     for (int32_t i = 0; i < count; i++) {
         fb_proposal *proposal = proposals[i];
 
         proposal->chosen = 0;
-        while (best_drafts > 0 && proposal->chosen < proposal->length &&
-               (proposal->ranks[proposal->chosen] < best_rank ||
-                (proposal->ranks[proposal->chosen] == best_rank && in_best_rank-- > 0)))
+        while (proposal->chosen < proposal->length &&
+               (proposal->ranks[proposal->chosen] < last ||
+                (proposal->ranks[proposal->chosen] == last && in_last-- > 0)))
             proposal->chosen++;
     }
-    if (plain > 0)
-        record_gain(speculator, best_rate * plain / rows - 1);
+}
+
+/* The rate to raise is that of this step and the recent ones together. This step's own would spend
+ * too much time on poor drafts, and too little on good ones. */
+void fb_speculator_choose(fb_speculator *speculator, fb_proposal *const *proposals, int32_t count,
+                          int32_t rows, int32_t room)
+{
+    double drafting = estimate(&speculator->draft_costs, rung_above(count));
+    double plain = estimate(&speculator->step_costs, rung_above(rows));
+    double best_rate = 0, best_tokens = 0, best_cost = 0;
+    int32_t best_drafts = 0;
+    ranking ranks;
+
+    rank_drafts(speculator, proposals, count, &ranks);
+
+    int32_t most = FB_MIN(ranks.before[RANKS].drafts, FB_MAX(room - rows, 0));
+
+    for (int32_t rung = rung_above(rows); rung <= rung_above(rows + most); rung++) {
+        int32_t drafts = FB_MIN(count_at(rung) - rows, most);
+        double tokens = 1 + survivals_of_best(&ranks, drafts) / rows;
+        double cost = plain > 0 ? (drafting + estimate(&speculator->step_costs, rung)) / plain : 1;
+        double rate = (speculator->tokens + tokens) / (speculator->cost + cost);
+
+        if (rate > best_rate) {
+            best_rate = rate;
+            best_tokens = tokens;
+            best_cost = cost;
+            best_drafts = drafts;
+        }
+    }
+    choose_best(&ranks, proposals, count, best_drafts);
+    record_round(speculator, best_tokens, best_cost);
 }

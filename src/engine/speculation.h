@@ -9,22 +9,19 @@
 
 #include "finback.h"
 
-#define FB_COST_BUCKETS 128
+#define FB_COST_RUNGS 160
 
-/* Seconds against a count, as measured lately. */
+/* Seconds against a count, as measured lately. Counts are rounded up to a rung of a ladder. */
 typedef struct {
     struct {
-        float count, seconds;
+        float seconds;
         int32_t samples;
         int64_t updated;
-    } buckets[FB_COST_BUCKETS];
+    } rungs[FB_COST_RUNGS];
     int64_t records;
 } fb_costs;
 
 void fb_costs_record(fb_costs *costs, int32_t count, double seconds);
-
-/* Interpolates. Outside what was measured it errs low, so that the range gets tried. */
-double fb_costs_estimate(const fb_costs *costs, int32_t count);
 
 /* Starts zeroed. */
 typedef struct {
@@ -37,7 +34,8 @@ typedef struct {
         int32_t seen;
     } calibration[FB_MAX_DRAFTS];
 
-    double gain; /* The recent share of speed that drafting adds, its own cost included. */
+    /* Fading sums over the steps with drafts, the drafter included. A plain step adds 1 to both. */
+    double tokens, cost;
     int32_t rounds, rest, next_rest;
 } fb_speculator;
 

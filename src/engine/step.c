@@ -63,20 +63,24 @@ static void append(fb_sample *sample, int32_t token, const fb_sample_result *res
         sample->finish = FB_FINISH_LENGTH;
 }
 
-/* Each row's token counts as long as the drafts before it were what the model chose itself. */
+/* Each row's token counts as long as the drafts before it were what the model chose itself. The
+ * last row also shows whether a draft that was not verified would have been right. */
 static void accept_tokens(fb_engine *engine, fb_sample *sample, const fb_sample_result *results)
 {
     fb_sequence *sequence = &sample->sequence;
-    int32_t drafts = sequence->draft_count;
+    int32_t drafts = sequence->draft_count, proposed = sample->proposal.length;
     int32_t synthetic =
-        drafts > 0 && engine->rig.accept ? engine->rig.accept(sample->job->user, drafts) : -1;
+        proposed > 0 && engine->rig.accept ? engine->rig.accept(sample->job->user, drafts) : -1;
     bool accepted = true;
 
+    sample->proposal.length = 0;
     engine->stats.drafts += drafts > 0;
     for (int32_t row = 0; row < drafts; row++)
         engine->stats.drafted[row]++;
     for (int32_t row = 0; accepted && sample->finish == FB_FINISH_NONE; row++) {
+        const int32_t *draft = &sequence->tokens[sequence->length];
         int32_t token = results[row].token;
+        bool right = row < proposed && (synthetic < 0 ? token == *draft : row < synthetic);
 
         if (row == sample->failing_row) {
             sample->finish = FB_FINISH_ERROR;
@@ -87,14 +91,13 @@ static void accept_tokens(fb_engine *engine, fb_sample *sample, const fb_sample_
                                 "or the model's logits are not finite");
             return;
         }
-        accepted = row < drafts &&
-                   (synthetic < 0 ? token == sequence->tokens[sequence->length] : row < synthetic);
-        if (row < drafts) {
-            engine->stats.accepted[row] += accepted;
+        if (row < proposed)
             fb_speculator_observe(&engine->drafting.speculator, row,
-                                  sample->proposal.confidences[row], accepted);
-        }
-        append(sample, accepted ? sequence->tokens[sequence->length] : token, &results[row]);
+                                  sample->proposal.confidences[row], right);
+        accepted = right && row < drafts;
+        if (accepted)
+            engine->stats.accepted[row]++;
+        append(sample, accepted ? *draft : token, &results[row]);
     }
 }
 
