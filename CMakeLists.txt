@@ -44,6 +44,7 @@ foreach(folder base checkpoint text image grammar store backend model engine pro
     add_subdirectory(src/${folder})
   endif()
 endforeach()
+add_subdirectory(examples)
 
 if(FINBACK_TESTS)
   enable_testing()

@@ -114,7 +114,8 @@ static fb_status mask_row(fb_masks *masks, fb_sample *sample, fb_sample_row *row
 
     if (!constrained && !too_short)
         return FB_OK;
-    row->mask = atomic_fetch_add_explicit(&masks->count, 1, memory_order_relaxed);
+#pragma omp atomic capture
+    row->mask = masks->count++;
 
     uint32_t *mask = masks->words + row->mask * words_of(masks);
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <pthread.h>
-#include <stdatomic.h>
 
 #include "engine/job.h"
 
@@ -18,7 +17,7 @@ typedef struct {
     fb_sample **samples;
     int32_t sample_count;
     uint32_t *words;
-    atomic_int count;
+    int32_t count;
 } fb_masks;
 
 /* The masks must be destroyed even on failure. */

@@ -351,6 +351,17 @@ static int32_t marker_id(const fb_tokenizer *tokenizer, bool wanted, const char 
     return wanted ? fb_token_find(tokenizer, fb_text_of(spelling)) : -1;
 }
 
+/* Room for all but the rarest pushes, so that decoding allocates nothing. */
+static bool reserve(fb_parser *parser)
+{
+    enum { BYTES = 512, DELTAS = 8 };
+
+    return FB_GROW(parser->decoded.data, parser->decoded.capacity, BYTES) &&
+           FB_GROW(parser->held.data, parser->held.capacity, BYTES) &&
+           FB_GROW(parser->text.data, parser->text.capacity, BYTES) &&
+           FB_GROW(parser->deltas, parser->delta_capacity, DELTAS);
+}
+
 fb_status fb_parser_open(const fb_tokenizer *tokenizer, const fb_parser_options *options,
                          fb_parser **out, fb_error *err)
 {
@@ -375,6 +386,8 @@ fb_status fb_parser_open(const fb_tokenizer *tokenizer, const fb_parser_options 
 
     fb_status status = fb_stops_init(&parser->stops, options->stops, options->stop_count, err);
 
+    if (status == FB_OK && !reserve(parser))
+        status = fb_fail(err, FB_NO_MEMORY, "no memory for the answer's parser");
     if (status == FB_OK)
         *out = parser;
     else

@@ -1,4 +1,4 @@
-add_library(store_entries STATIC entries.c)
+add_library(store_entries STATIC entries.c server.c)
 target_include_directories(store_entries PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(store_entries PUBLIC fb_store PkgConfig::cmocka)
 

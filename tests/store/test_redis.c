@@ -1,97 +1,14 @@
-/* Against a real server, which each test starts on a free port of the loopback interface. */
-#include <arpa/inet.h>
-#include <hiredis/hiredis.h>
+/* Against a real server, which each test starts. */
 #include <signal.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/numbers.h"
 #include "entries.h"
+#include "server.h"
 
-#define PASSWORD "p@ss word"
 #define POLL_US 10000
 #define MAX_POLLS 2000
-
-static struct {
-    pid_t pid;
-    int port;
-    fb_path address;
-    redisContext *admin;
-} server;
-
-static int free_port(void)
-{
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    socklen_t length = sizeof address;
-
-    assert_int_equal(bind(fd, (struct sockaddr *)&address, length), 0);
-    assert_int_equal(getsockname(fd, (struct sockaddr *)&address, &length), 0);
-    close(fd);
-    return ntohs(address.sin_port);
-}
-
-static void command(const char *format, ...)
-{
-    redisReply *reply;
-    va_list args;
-
-    va_start(args, format);
-    reply = redisvCommand(server.admin, format, args);
-    va_end(args);
-    assert_true(reply && reply->type != REDIS_REPLY_ERROR);
-    freeReplyObject(reply);
-}
-
-static void start_server(void)
-{
-    char port[16];
-
-    snprintf(port, sizeof port, "%d", server.port);
-    server.pid = fork();
-    assert_true(server.pid >= 0);
-    if (server.pid == 0) {
-        char *arguments[] = {"redis-server", "--bind",    "127.0.0.1", "--port",
-                             port,           "--save",    "",          "--requirepass",
-                             PASSWORD,       "--logfile", "/dev/null", NULL};
-
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        execvp("valkey-server", arguments);
-        execvp("redis-server", arguments);
-        _exit(1);
-    }
-    for (int i = 0; (server.admin = redisConnect("127.0.0.1", server.port))->err; i++) {
-        redisFree(server.admin);
-        if (i == MAX_POLLS || waitpid(server.pid, NULL, WNOHANG))
-            fail_msg("%s", "neither valkey-server nor redis-server started");
-        usleep(POLL_US);
-    }
-    command("AUTH %s", PASSWORD);
-}
-
-static void kill_server(void)
-{
-    redisFree(server.admin);
-    kill(server.pid, SIGKILL);
-    waitpid(server.pid, NULL, 0);
-}
-
-static int set_up(void **state)
-{
-    server.port = free_port();
-    start_server();
-    *state = server.address.text;
-    return fb_path_format(&server.address, NULL, "redis://:p%%40ss%%20word@127.0.0.1:%d",
-                          server.port);
-}
-
-static int tear_down(void **state)
-{
-    (void)state;
-    kill_server();
-    return 0;
-}
 
 static void wait_until_back(fb_store *store)
 {
@@ -228,7 +145,7 @@ static void the_server_hangs_and_recovers(void **state)
     fb_store_close(store);
 }
 
-#define server_test(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+#define server_test(test) cmocka_unit_test_setup_teardown(test, server_set_up, server_tear_down)
 
 int main(void)
 {

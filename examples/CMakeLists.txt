@@ -1,0 +1,3 @@
+add_executable(example_generate generate.c)
+target_link_libraries(example_generate PRIVATE fb_engine)
+set_target_properties(example_generate PROPERTIES OUTPUT_NAME generate)
