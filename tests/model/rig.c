@@ -156,6 +156,33 @@ fb_drafts rig_draft(int32_t token, int32_t position)
     return drafts;
 }
 
+static float entry_value(fb_entry_kind kind, const uint8_t *page, int32_t entries, int32_t entry,
+                         int32_t channel)
+{
+    const uint8_t *at = page + entry * (kind == FB_ENTRY_KEY ? 64 : rig.backend->entry_bytes[kind]);
+    float nibble = fb_e2m1_decode(at[channel / 2] >> channel % 2 * 4);
+
+    if (kind == FB_ENTRY_WINDOW)
+        return fb_e4m3_decode(at[channel]) * fb_e8m0_decode(at[512 + channel / 32]);
+    if (kind == FB_ENTRY_GLOBAL)
+        return nibble * fb_e4m3_decode(at[256 + channel / 16]);
+    return nibble * fb_e8m0_decode(page[entries * 64 + entry * 4 + channel / 32]);
+}
+
+float *rig_read_entries(void *page, fb_entry_kind kind, int32_t entries, int32_t count)
+{
+    int32_t bytes = entries * rig.backend->entry_bytes[kind];
+    int32_t dim = kind == FB_ENTRY_KEY ? FB_INDEX_DIM : FB_HEAD_DIM;
+    fb_tensor words = {page, FB_I32, bytes / 4, 4, 1, bytes / 4, NULL};
+    float *values = rig_alloc(count, dim * sizeof *values);
+    uint8_t *copy = rig_alloc(bytes, 1);
+
+    rig.backend->read(rig.backend, words, 1, copy);
+    for (int32_t i = 0; i < count * dim; i++)
+        values[i] = entry_value(kind, copy, entries, i / dim, i % dim);
+    return values;
+}
+
 void write_config(const char *folder, const char *source, const char *patch)
 {
     char *quoted = strdup(patch);

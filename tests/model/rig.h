@@ -59,6 +59,9 @@ void rig_run_chunks(fb_span span, int32_t chunk, float *logits);
 /* Drafts greedily for sequence 0, and waits. */
 fb_drafts rig_draft(int32_t token, int32_t position);
 
+/* Decodes the first `count` of the entries that one layer has in a page, on the device. */
+float *rig_read_entries(void *page, fb_entry_kind kind, int32_t entries, int32_t count);
+
 /* A back end that counts its memory, stages, and runs nothing. */
 fb_backend *idle_backend(void);
 

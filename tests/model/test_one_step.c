@@ -5,7 +5,6 @@
  */
 #include <stdlib.h>
 
-#include "backend/formats.h"
 #include "base/numbers.h"
 #include "model/rig.h"
 #include "model/v41/v41.h"
@@ -106,32 +105,12 @@ static void compare_and_force_terms(fb_tensor terms)
     rig.backend->write(rig.backend, terms, watch.rows, values);
 }
 
-static float entry_value(fb_entry_kind kind, const uint8_t *page, int32_t entries, int32_t entry,
-                         int32_t channel)
-{
-    const uint8_t *at = page + entry * (kind == FB_ENTRY_KEY ? 64 : rig.backend->entry_bytes[kind]);
-    float nibble = fb_e2m1_decode(at[channel / 2] >> channel % 2 * 4);
-
-    if (kind == FB_ENTRY_WINDOW)
-        return fb_e4m3_decode(at[channel]) * fb_e8m0_decode(at[512 + channel / 32]);
-    if (kind == FB_ENTRY_GLOBAL)
-        return nibble * fb_e4m3_decode(at[256 + channel / 16]);
-    return nibble * fb_e8m0_decode(page[entries * 64 + entry * 4 + channel / 32]);
-}
-
 static void compare_cache(int step, fb_cache cache, fb_entry_kind kind, int32_t ratio)
 {
     golden expected = golden_of(step);
-    int32_t entries = FB_PAGE_TOKENS / ratio, bytes = entries * rig.backend->entry_bytes[kind];
-    uint8_t *page = rig_alloc(bytes, 1);
-    float *ours = rig_alloc(expected.rows, expected.cols * sizeof *ours);
-    fb_tensor words = {
-        cache.base + rig.pages[0] * cache.page_bytes, FB_I32, bytes / 4, 4, 1, bytes / 4, NULL};
+    uint8_t *page = cache.base + rig.pages[0] * cache.page_bytes;
 
-    rig.backend->read(rig.backend, words, 1, page);
-    for (int32_t i = 0; i < expected.rows * expected.cols; i++)
-        ours[i] = entry_value(kind, page, entries, i / expected.cols, i % expected.cols);
-    compare(step, ours, expected);
+    compare(step, rig_read_entries(page, kind, FB_PAGE_TOKENS / ratio, expected.rows), expected);
 }
 
 static void on_mix(fb_backend *backend, const fb_mix_op *op)

@@ -76,6 +76,24 @@ static void rows_at(const fb_engram_table *table, const int32_t *tokens, int32_t
     fb_engram_hash_rows(&table->hash, recent, rows);
 }
 
+static void the_tiny_engram_rows_match(void **state)
+{
+    const int32_t *tokens = golden_read("ref_9", "tokens").data;
+
+    rig_open(state, TINY, 1, 128);
+    for (int32_t layer = 1; layer <= 3; layer += 2) {
+        const fb_engram_table *table = &((const v41_model *)rig.model)->layers[layer].engram->table;
+        const int32_t *expected = golden_read("ref_9", "layers.%d.engram.rows", layer).data;
+        int64_t rows[COLUMNS];
+
+        for (int32_t position = 0; position < 9; position++) {
+            rows_at(table, tokens, position, rows);
+            for (int32_t column = 0; column < table->hash.columns; column++)
+                assert_int_equal(rows[column], *expected++);
+        }
+    }
+}
+
 /* Moves the rows that a prompt reads into a table with the release's primes, and nothing else. */
 static void far_engram_rows_give_the_same_bits(void **state)
 {
@@ -320,6 +338,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cpu_test(the_tiny_constants_match),
         cpu_test(the_real_engram_constants_and_rows_match),
+        cpu_test(the_tiny_engram_rows_match),
         cpu_test(far_engram_rows_give_the_same_bits),
         cuda_test(far_engram_rows_give_the_same_bits),
         scratch_test(the_release_loads),

@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import re
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -221,3 +223,14 @@ def test_generate_names_a_bad_file(finback, tiny, tmp_path):
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 2
         assert f"{name}: {cause}" in done.stderr
+
+
+def test_a_checkpoint_without_the_encoder_takes_text(finback, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("golden"))
+    path = model / "model.safetensors.index.json"
+    shards = json.loads(path.read_text())["weight_map"]
+    kept = {name: shards[name] for name in shards if not re.search("vision|align|image|_vl", name)}
+    path.write_text(json.dumps({"weight_map": kept}))
+    with Server(finback, model, "--device", "cpu") as server:
+        assert server.answer(CHAT, question())["usage"]["completion_tokens"] == 8
+        assert "no vision encoder" in refusal(server, question(data_url(WIDE)))
