@@ -69,6 +69,32 @@ static bool follow(const fb_prefix_cache *cache, const fb_sequence_list *running
     return false;
 }
 
+/* Holds the next pages for as long as they are cached. Without `copying` it stops at one that only
+ * the host has, and returns true. */
+static bool claim_pages(const fb_prefix_cache *cache, fb_sequence *sequence, bool copying)
+{
+    fb_holding *held = &sequence->held;
+    int32_t usable = usable_pages(cache, sequence);
+
+    for (; held->page_count < usable; held->shared = ++held->page_count) {
+        const fb_digest *name = &sequence->names[held->page_count];
+
+        if (!copying && fb_tiers_would_copy(cache->tiers, FB_PAGES, name))
+            return true;
+        sequence->pages[held->page_count] =
+            fb_tiers_claim(cache->tiers, FB_PAGES, name, &held->ticket);
+        if (sequence->pages[held->page_count] == FB_NO_BLOCK)
+            break;
+    }
+    return false;
+}
+
+void fb_prefix_copy_up(const fb_prefix_cache *cache, fb_sequence *sequence)
+{
+    if (!sequence->held.searched)
+        claim_pages(cache, sequence, true);
+}
+
 /* False while more pages may come. */
 static bool find_pages(const fb_prefix_cache *cache, const fb_sequence_list *running,
                        fb_sequence *sequence)
@@ -76,14 +102,8 @@ static bool find_pages(const fb_prefix_cache *cache, const fb_sequence_list *run
     fb_holding *held = &sequence->held;
     int32_t usable = usable_pages(cache, sequence);
 
-    for (; held->page_count < usable; held->shared = ++held->page_count) {
-        int32_t block = fb_tiers_claim(cache->tiers, FB_PAGES, &sequence->names[held->page_count],
-                                       &held->ticket);
-
-        if (block == FB_NO_BLOCK)
-            break;
-        sequence->pages[held->page_count] = block;
-    }
+    if (claim_pages(cache, sequence, false))
+        return false;
     if (held->page_count == usable)
         return true;
     if (follow(cache, running, sequence))

@@ -27,6 +27,10 @@ int32_t fb_prefix_need(const fb_prefix_cache *cache, const fb_sequence *sequence
 bool fb_prefix_load(const fb_prefix_cache *cache, const fb_sequence_list *running,
                     fb_sequence *sequence);
 
+/* Starts the copies from the host that fb_prefix_load waits for. A long prefix takes milliseconds
+ * to queue, so this may be called during a step. */
+void fb_prefix_copy_up(const fb_prefix_cache *cache, fb_sequence *sequence);
+
 /* The next position after which the windows must be whole. */
 int32_t fb_prefix_exact_from(const fb_sequence *sequence);
 

@@ -190,14 +190,17 @@ static void grant(fb_scheduler *scheduler, fb_sequence *sequence, int32_t wanted
     scheduler->image_tokens += image_tokens;
 }
 
-/* The most rows that a sequence in its prompt should run now. */
+/* The most rows that a sequence in its prompt should run now. A prompt of many steps takes smaller
+ * ones while others decode, since each of their tokens waits for a step. */
 static int32_t chunk_of(const fb_scheduler *scheduler, const fb_sequence *sequence)
 {
     int32_t exact_from = fb_prefix_exact_from(sequence), goal = fb_sequence_goal(sequence);
     int32_t needed_from = scheduler->cache.replay_from(scheduler->cache.model, goal, goal);
     bool cut = needed_from - exact_from > MAX_NEEDLESS_ROWS;
+    int32_t chunk = (cut ? exact_from + 1 : sequence->length) - sequence->computed;
+    int32_t rows = scheduler->limits.rows;
 
-    return (cut ? exact_from + 1 : sequence->length) - sequence->computed;
+    return scheduler->decode_rows > 0 && chunk > 2 * rows ? FB_CEIL_DIV(rows, 4) : chunk;
 }
 
 static bool is_prefilling(const fb_sequence *sequence)
@@ -283,16 +286,23 @@ void fb_scheduler_plan(fb_scheduler *scheduler)
     TAILQ_FOREACH (sequence, &scheduler->running, link)
         if (sequence->share > 0 && sequence->draft_count > 0)
             grant(scheduler, sequence, sequence->draft_count);
-
-    int32_t decode_rows = scheduler->rows;
-
+    scheduler->decode_rows = scheduler->rows;
     if (oldest_prompt)
         grant_prompts(scheduler, oldest_prompt);
-    scheduler->only_decodes = scheduler->rows == decode_rows;
     TAILQ_FOREACH (sequence, &scheduler->running, link)
         if (sequence->share > 0)
             add_span(scheduler, sequence);
     count_spare_windows(scheduler); /* For the drafter, after this step. */
+}
+
+void fb_scheduler_tend(fb_scheduler *scheduler)
+{
+    fb_sequence *sequence;
+
+    fb_tiers_tend(scheduler->cache.tiers, scheduler->running_count == 0);
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        if (sequence->state == FB_SEQUENCE_LOADING)
+            fb_prefix_copy_up(&scheduler->cache, sequence);
 }
 
 void fb_scheduler_advance(fb_scheduler *scheduler, fb_sequence *sequence, int32_t computed)

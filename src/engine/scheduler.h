@@ -24,7 +24,7 @@ typedef struct {
     fb_span *spans;
     fb_sequence **members;
     int32_t span_count, rows, logit_rows;
-    bool only_decodes;
+    int32_t decode_rows; /* The rows that are not of prompts. */
 
     int32_t load, image_tokens,
         spare_windows; /* What the step being planned has used, and has left. */
@@ -39,6 +39,9 @@ typedef struct {
 bool fb_scheduler_init(fb_scheduler *scheduler, const fb_prefix_cache *cache,
                        const fb_model_limits *limits);
 void fb_scheduler_destroy(fb_scheduler *scheduler); /* Accepts a zeroed one. */
+
+/* Moves blocks between the tiers. Call it after each plan, while that step runs. */
+void fb_scheduler_tend(fb_scheduler *scheduler);
 
 /* The calls below are made between steps. Sequences are borrowed until they are removed. */
 

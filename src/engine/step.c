@@ -140,7 +140,7 @@ static fb_status end_step(fb_engine *engine, fb_error *err)
         if (sample->finish == FB_FINISH_NONE)
             commit(engine, sample, &scheduler->spans[i], row);
     }
-    if (scheduler->only_decodes)
+    if (scheduler->rows == scheduler->decode_rows)
         fb_costs_record(&engine->drafting.speculator.step_costs, scheduler->rows,
                         fb_system_seconds() - engine->started);
     engine->stats.steps++;
@@ -280,7 +280,7 @@ static void publish_stats(fb_engine *engine)
 
 static fb_status step(fb_engine *engine, fb_error *err)
 {
-    const fb_scheduler *scheduler = &engine->scheduler;
+    fb_scheduler *scheduler = &engine->scheduler;
 
     FB_TRY(end_step(engine, err));
     update_sequences(engine);
@@ -291,7 +291,7 @@ static fb_status step(fb_engine *engine, fb_error *err)
     FB_TRY(report_news(engine, err));
     if (scheduler->span_count == 0 && scheduler->running_count > 0 && engine->outputs.count == 0)
         nanosleep(&(struct timespec){.tv_nsec = TIERS_POLL_NS}, NULL);
-    fb_tiers_tend(&engine->cache.tiers, scheduler->running_count == 0);
+    fb_scheduler_tend(scheduler);
     publish_stats(engine);
     return FB_OK;
 }

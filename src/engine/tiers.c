@@ -123,6 +123,13 @@ int32_t fb_tiers_claim(fb_tiers *tiers, fb_block_kind kind, const fb_digest *nam
     return block;
 }
 
+bool fb_tiers_would_copy(const fb_tiers *tiers, fb_block_kind kind, const fb_digest *name)
+{
+    return fb_pool_find(&tiers->device[kind], name) == FB_NO_BLOCK &&
+           fb_pool_find(&tiers->host[kind], name) != FB_NO_BLOCK &&
+           fb_pool_available(&tiers->device[kind]) > 0;
+}
+
 int32_t fb_tiers_fetch(fb_tiers *tiers, fb_block_kind kind, const fb_digest *names, int32_t count,
                        uint64_t *fetch)
 {

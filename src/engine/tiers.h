@@ -75,6 +75,7 @@ void fb_tiers_publish(fb_tiers *tiers, fb_block_kind kind, int32_t block, const 
  * Raises *ticket to the copy that must end before the block is read. */
 int32_t fb_tiers_claim(fb_tiers *tiers, fb_block_kind kind, const fb_digest *name,
                        uint64_t *ticket);
+bool fb_tiers_would_copy(const fb_tiers *tiers, fb_block_kind kind, const fb_digest *name);
 
 /* Starts reading into the host tier as many of these as it has room for, and returns that number;
  * or -1 if too many reads are under way. They can be claimed once *fetch is no longer pending. */

@@ -217,6 +217,7 @@ void machine_step(machine *m)
 
     fb_scheduler_plan(scheduler);
     fb_tiers_copied(&m->tiers, m->tiers.barrier, true);
+    fb_scheduler_tend(scheduler);
     for (int32_t i = 0; i < scheduler->span_count; i++) {
         run_span(m, &scheduler->spans[i]);
         rows += scheduler->spans[i].count;
@@ -225,7 +226,6 @@ void machine_step(machine *m)
     }
     assert_true(rows <= limits->rows && logit_rows <= limits->logit_rows);
     assert_true(scheduler->span_count <= limits->spans && load <= limits->adjustments);
-    fb_tiers_tend(&m->tiers, false);
 }
 
 /* Setting up and checking. */

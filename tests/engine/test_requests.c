@@ -297,6 +297,13 @@ static void a_long_prefill_does_not_hold_up_a_short_request(void **state)
         step_once();
     assert_int_equal(quick->end.finish, FB_FINISH_LENGTH);
     assert_int_equal(slow->count, 0);
+
+    /* Steps of 32 rows would end the prompt first. Beside a decode it gets only 8 of them. */
+    small.max_tokens = 60;
+    quick = submit(&small, NULL);
+    while (quick->end.finish == FB_FINISH_NONE)
+        step_once();
+    assert_int_equal(slow->count, 0);
 }
 
 static void the_identity_covers_what_results_depend_on(void **state)
