@@ -1,5 +1,4 @@
-/* Runs the drafter between two steps, and gives each sequence the drafts that are worth verifying.
- */
+/* Runs the drafter between two steps, and gives each sequence the drafts worth verifying. */
 #pragma once
 
 #include "engine/batch.h"

@@ -1,5 +1,4 @@
-/* Which tokens each row may choose: those of its constraint, and before min_tokens, none that stop.
- */
+/* The tokens that each row may choose: its constraint's, and before min_tokens, none that stop. */
 #pragma once
 
 #include <pthread.h>

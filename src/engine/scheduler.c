@@ -4,8 +4,7 @@
 
 #include "base/numbers.h"
 
-/* Rows after a snapshot go through every layer. Past this many, ending the chunk there is cheaper.
- */
+/* Rows after a snapshot go through every layer. Past this many, it pays to end the chunk. */
 #define MAX_NEEDLESS_ROWS (8 * FB_PAGE_TOKENS)
 
 static void count_spare_windows(fb_scheduler *scheduler)

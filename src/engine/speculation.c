@@ -13,6 +13,7 @@ enum {
     TRIAL_ROUNDS = 16, /* The first rounds try out sizes, and say little. */
 };
 
+#define RETRY_SHARE 0.005 /* Of the time, that trying a resting drafter again may waste. */
 #define FADING 0.9
 #define FADING_AT_REST 0.6
 
@@ -104,18 +105,19 @@ bool fb_speculator_should_draft(fb_speculator *speculator)
 
 static void record_round(fb_speculator *speculator, double tokens, double cost)
 {
-    double fading = speculator->next_rest > 0 ? FADING_AT_REST : FADING;
+    double fading = speculator->last_rest > 0 ? FADING_AT_REST : FADING;
 
     speculator->rounds = FB_MIN(speculator->rounds + 1, TRIAL_ROUNDS);
     if (speculator->rounds < TRIAL_ROUNDS)
         fading = FADING_AT_REST;
     speculator->tokens = fading * (speculator->tokens + tokens);
     speculator->cost = fading * (speculator->cost + cost);
-    if (speculator->tokens >= speculator->cost || speculator->rounds < TRIAL_ROUNDS)
-        speculator->next_rest = 0;
-    else
-        speculator->next_rest = FB_MIN(FB_MAX(2 * speculator->next_rest, FIRST_REST), LONGEST_REST);
-    speculator->rest = speculator->next_rest;
+
+    double loss = speculator->cost / speculator->tokens - 1;
+    double rest = fmax(fmax(2 * speculator->last_rest, FIRST_REST), loss / RETRY_SHARE);
+    bool pays = loss <= 0 || speculator->rounds < TRIAL_ROUNDS;
+
+    speculator->rest = speculator->last_rest = pays ? 0 : (int32_t)fmin(rest, LONGEST_REST);
 }
 
 /* The drafts of all sequences, counted by survival from the highest down. */

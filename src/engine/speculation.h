@@ -36,7 +36,7 @@ typedef struct {
 
     /* Fading sums over the steps with drafts, the drafter included. A plain step adds 1 to both. */
     double tokens, cost;
-    int32_t rounds, rest, next_rest;
+    int32_t rounds, rest, last_rest;
 } fb_speculator;
 
 typedef struct {

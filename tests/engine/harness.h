@@ -52,7 +52,7 @@ fb_options plain_options(void);
 void squeeze_cache(fb_options *options, int32_t pages);
 
 void reopen(const fb_options *options); /* Replaces `engine`. */
-void set_rig(fb_rig rig);
+void set_rig(fb_rig settings);
 
 int32_t *random_tokens(int32_t count);
 

@@ -246,7 +246,7 @@ static void samples_are_independent(void **state)
 
     for (int32_t a = 0; a < KINDS; a++)
         for (int32_t b = 0; b < KINDS; b++) {
-            double expected = exp(first->top_logprobs[a] + first->top_logprobs[b]) * SEEDS * N / 2;
+            double expected = expf(first->top_logprobs[a] + first->top_logprobs[b]) * SEEDS * N / 2;
 
             of_siblings += pow(siblings[a][b] - expected, 2) / expected;
             of_neighbours += pow(neighbours[a][b] - expected, 2) / expected;

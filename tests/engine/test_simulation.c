@@ -40,7 +40,7 @@ static void arrive_at_random(machine *m, request *requests, int32_t index)
 
     length = FB_MAX(FB_MIN(length, POSITIONS - answer), 1);
     for (int32_t i = 0; i < length; i++)
-        prompt[i] = i < kept ? earlier->tokens[i] : (int32_t)machine_random(m, 1000);
+        prompt[i] = index > 0 && i < kept ? earlier->tokens[i] : (int32_t)machine_random(m, 1000);
     arrive(m, &requests[index], prompt, length, answer);
     sequence->load = (int32_t)machine_random(m, 10);
     if (machine_random(m, 8) == 0)

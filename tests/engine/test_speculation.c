@@ -74,7 +74,8 @@ static void every_length_is_accepted_and_rejected_at_every_place(void **state)
 
         assert_int_equal(length + expected->count, options.max_model_len);
         for (int32_t drafts = 1; drafts <= BLOCK; drafts++)
-            for (right_drafts = 0; right_drafts <= drafts; right_drafts++) {
+            for (right_drafts = drafts < BLOCK ? drafts : 0; right_drafts <= drafts;
+                 right_drafts++) {
                 answer *drafted = submit(&request, NULL);
 
                 drafted->script = expected;

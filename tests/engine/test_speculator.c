@@ -1,5 +1,4 @@
-/* The scheduler of drafts against each fixed length, on simulated costs and synthetic acceptance.
- */
+/* The scheduler of drafts against each fixed length, on simulated costs and acceptance. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -18,7 +17,7 @@ typedef struct {
  * in whole tiles. */
 static double gpu_step_ms(int32_t rows)
 {
-    double tiled = FB_ROUND_UP(rows, 64);
+    int32_t tiled = FB_ROUND_UP(rows, 64);
 
     return 3.4 + 12.5 * (1 - pow(0.875, rows)) + 0.012 * rows + 0.028 * fmax(tiled - 256, 0);
 }
