@@ -190,14 +190,41 @@ static void read_call(fb_draft *draft, fb_field item, fb_tool_kind kind)
     fb_draft_add_call(draft, call);
 }
 
+/* Codex also sends results that answer no call, as notices. They are shown as any other. */
+static void read_result(fb_draft *draft, fb_field item)
+{
+    fb_field call_id = fb_member(item, "call_id"), output = fb_member(item, "output");
+    fb_buffer notice = {0};
+
+    if (call_id.value || !json_is_string(output.value)) {
+        fb_draft_open_result(draft, call_id);
+        fb_read_content(draft, output);
+        return;
+    }
+    fb_buffer_puts(&notice, "<tool_result>");
+    fb_buffer_add(&notice, json_string_value(output.value), json_string_length(output.value));
+    fb_buffer_puts(&notice, "</tool_result>");
+    fb_draft_open_turn(draft, FB_ROLE_USER);
+    fb_draft_add_text(draft, fb_reader_keep(item.reader, &notice));
+}
+
 static void read_item(fb_draft *draft, fb_field item)
 {
-    enum { MESSAGE = FB_TOOL_SEARCH + 1, REASONING, WEB_SEARCH, RESULT, CUSTOM_RESULT, FOUND };
+    enum {
+        MESSAGE = FB_TOOL_SEARCH + 1,
+        AGENT,
+        REASONING,
+        WEB_SEARCH,
+        RESULT,
+        CUSTOM_RESULT,
+        FOUND
+    };
     static const char *const types[] = {
         [FB_TOOL_FUNCTION] = "function_call",
         [FB_TOOL_CUSTOM] = "custom_tool_call",
         [FB_TOOL_SEARCH] = "tool_search_call",
         [MESSAGE] = "message",
+        [AGENT] = "agent_message",
         [REASONING] = "reasoning",
         [WEB_SEARCH] = "web_search_call",
         [RESULT] = "function_call_output",
@@ -209,18 +236,18 @@ static void read_item(fb_draft *draft, fb_field item)
 
     if (type < RESULT)
         fb_draft_show_tools(draft);
-    if (type < MESSAGE) {
+    if (type < MESSAGE)
         read_call(draft, item, (fb_tool_kind)type);
-    } else if (type == MESSAGE) {
+    else if (type == MESSAGE)
         read_message(draft, item);
-    } else if (type == REASONING) {
+    else if (type == AGENT)
+        fb_read_message(draft, FB_ROLE_USER, fb_member(item, "content"));
+    else if (type == REASONING)
         read_reasoning(draft, item);
-    } else if (type == FOUND) {
+    else if (type == FOUND)
         read_search_result(draft, item);
-    } else if (type != WEB_SEARCH) {
-        fb_draft_open_result(draft, fb_member(item, "call_id"));
-        fb_read_content(draft, fb_member(item, "output"));
-    }
+    else if (type != WEB_SEARCH)
+        read_result(draft, item);
 }
 
 static int by_id(const void *left, const void *right)

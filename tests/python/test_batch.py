@@ -22,6 +22,7 @@ class Batch:
         self.aside = folder / "out.jsonl.superseded"
         self.command = [finback, "batch", "-m", model, "-i", self.input, "-o", self.output]
         self.command += ["--device=cpu", "--threads=1", "--max-model-len=512", "--max-num-seqs=4"]
+        self.command += ["--kv-cache-memory-bytes=30MB"]
 
     def write(self, rows):
         lines = [each if isinstance(each, str) else json.dumps(each) for each in rows]

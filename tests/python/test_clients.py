@@ -136,6 +136,14 @@ def test_the_tools_of_codex(server, client, stream):
     assert call({"type": "custom", "name": "apply_patch"}, "custom_tool_call").name == "apply_patch"
 
 
+def test_another_agents_message_is_the_users(server):
+    def prompt(item):
+        body = {"input": [item | {"content": text("input_text", "Go")}], "max_output_tokens": 1}
+        return server.answer(RESPONSES, body | {"return_token_ids": True})["prompt_token_ids"]
+
+    assert prompt({"type": "agent_message", "author": "/root"}) == prompt({"role": "user"})
+
+
 def test_a_call_that_is_cut_off_in_the_other_apis(server):
     body = ask(MESSAGES, "Go", 50, tools=[{"name": "weather", "input_schema": SCHEMA}])
     reply = server.answer(
@@ -244,6 +252,7 @@ CONVERSATIONS = [
                 {"type": "function_call_output", "call_id": "b", "output": LOG},
                 {"role": "assistant", "content": "One"},
                 {"role": "assistant", "content": "Two"},
+                {"type": "function_call_output", "name": "timer", "output": "Time is up."},
                 QUESTION,
             ],
         },

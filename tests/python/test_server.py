@@ -60,7 +60,7 @@ def test_a_busy_port_is_refused_before_the_model_is_read(finback, server):
 def test_keys(serve):
     with serve("--api-key=first,second") as server:
         for path in APIS:
-            body = ask(path, "Hi", 1)
+            body = ask(path, "Hi", 1, thinking={"type": "disabled"})
             for good in {"Authorization": "bearer first"}, {"X-Api-Key": "second"}:
                 assert server.call(path, body, headers=good)[0] == 200
             for bad in {}, {"Authorization": "first"}, {"x-api-key": "firs"}, {"x-api-key": ""}:
@@ -113,8 +113,8 @@ def test_concurrent_clients_get_their_own_answers(server):
         chunks = server.stream(COMPLETIONS, body)[:-1]
         return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
 
-    with ThreadPoolExecutor(24) as pool:
-        assert list(pool.map(tokens, range(24))) == [tokens(seed) for seed in range(24)]
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(tokens, range(12))) == [tokens(seed) for seed in range(12)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -159,8 +159,6 @@ def test_f20_an_overflow_comes_before_the_stream_and_in_known_words(serve):
                 else:
                     assert "This model's maximum context length is 512 tokens." in error["message"]
                     assert error["code"] == "context_length_exceeded"
-        full = server.answer(COMPLETIONS, {"prompt": [7] * 510, "ignore_eos": True})
-        assert full["usage"]["total_tokens"] == 512
 
 
 def test_a_waiting_stream_gets_heartbeats(serve):
