@@ -171,7 +171,9 @@ def compare_streams(setup: Setup, scale: float) -> None:
     print(f"{setup.seats} clients, {len(bodies)} requests, answers of {answer} tokens")
     batch_seconds, replies = run_batch(setup, bodies)
     print(f"batch   {batch_seconds:.3f} s, {tokens / batch_seconds:.0f} tokens/s", flush=True)
+    started = time.monotonic()
     with Server(setup.program, setup.model, *setup.flags) as server:
+        print(f"the server started in {time.monotonic() - started:.1f} s", flush=True)
         seconds, streams = run_clients(server, bodies, setup.seats)
         print(f"stream  {seconds:.3f} s, {tokens / seconds:.0f} tokens/s", flush=True)
 
@@ -196,6 +198,7 @@ def main() -> None:
 
     flags = [f"--max-num-seqs={args.seats}", f"--max-num-batched-tokens={STEP_ROWS}", *flags]
     flags = ["--max-model-len=8192", "--num-speculative-tokens=0", *flags]
+    flags = ["--host-cache-size=256MB", *flags]  # Nothing is evicted, and pinning takes seconds.
     with tempfile.TemporaryDirectory() as name:
         setup = Setup(args.finback, args.model, flags, Path(name), args.seats)
         if args.tokenizer:
