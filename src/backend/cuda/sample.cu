@@ -12,6 +12,7 @@
  * Rough weights prove most winners inside, and only the others need the exact ones.
  */
 #include "backend/cuda/device.cuh"
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/sample_values.cuh"
 
 namespace fb
@@ -29,7 +30,7 @@ struct Leaders {
 struct Sampler {
     const fb_sample_op &op;
     const fb_sample_row &row;
-    const float *logits, *add;
+    const float *logits, *add, *later; /* The last two may be NULL. */
     fb_sample_result *result; /* NULL in all blocks but the first, and if none is wanted. */
     Values values;
     Leaders &leaders;
@@ -63,6 +64,20 @@ struct Sampler {
         });
     }
 
+    /* This block's slice of a row that will start soon. Memory would idle otherwise. */
+    __device__ void fetch_later_row() const
+    {
+        int quads = min(values.quad_count, (op.logits.cols - values.first_token) / 4);
+
+        if (later && threadIdx.x == 0 && quads > 0)
+            prefetch_to_l2(later + values.first_token, quads * sizeof(Quad));
+    }
+
+    __device__ bool is_adjusted() const
+    {
+        return row.recent_count || row.adjustment_count;
+    }
+
     __device__ void adjust_token(fb_adjustment adjustment)
     {
         unsigned at = adjustment.token - values.first_token;
@@ -77,7 +92,7 @@ struct Sampler {
     {
         int words = ceil_div(op.logits.cols, 32);
 
-        if (!row.recent_count && !row.adjustment_count && row.mask < 0)
+        if (!is_adjusted() && row.mask < 0)
             return true;
         __syncthreads();
         for (int i = 0; threadIdx.x == 0 && i < row.recent_count; i++)
@@ -113,7 +128,7 @@ struct Sampler {
 
                                 first.ranks[atomicAdd(&first.count, 1)] = rank;
                             });
-        Team::sync();
+        cooperative_groups::this_cluster().sync();
         if (result && threadIdx.x < leaders.count) {
             uint64_t rank = leaders.ranks[threadIdx.x];
             int place = 0;
@@ -162,7 +177,7 @@ struct Sampler {
 
             if (!top_p || token == fb_rank_index(values.best_rank))
                 return token;
-            float value = values.value_of(token);
+            float value = is_adjusted() ? values.value_of(token) : logit(token);
             if (!exact_nucleus) {
                 /* Far more than rough sums err by, and each exact weight's rounding. */
                 uint64_t doubt = race.sum / 4096 + op.logits.cols;
@@ -182,6 +197,7 @@ struct Sampler {
     {
         if (!load())
             return -1;
+        fetch_later_row();
         bool reports = row.top_logprobs >= 0 && op.results;
         bool raw = reports && !op.processed_logprobs, processed = reports && op.processed_logprobs;
         bool draws = row.temperature > 0 && row.target < 0;
@@ -213,7 +229,7 @@ struct Sampler {
 template <bool IN_SHARED>
 __global__ void __launch_bounds__(Team::THREADS, BLOCKS_AN_SM)
     sample_rows(Turn turn, const __grid_constant__ fb_sample_op op, int first_row, int quad_count,
-                Quad *workspace)
+                int rows_ahead, Quad *workspace)
 {
     extern __shared__ Quad slice[];
     __shared__ Team::Shared exchange;
@@ -225,6 +241,8 @@ __global__ void __launch_bounds__(Team::THREADS, BLOCKS_AN_SM)
                        settings,
                        row_of<float>(op.logits, index),
                        op.add.data ? row_of<float>(op.add, index) : nullptr,
+                       index + rows_ahead < op.rows ? row_of<float>(op.logits, index + rows_ahead)
+                                                    : nullptr,
                        first && op.results ? op.results + index : nullptr,
                        {{exchange},
                         IN_SHARED ? slice : workspace + size_t(blockIdx.x) * quad_count,
@@ -270,13 +288,14 @@ void sample(fb_backend *backend, const fb_sample_op *op)
     int slice_bytes = quad_count * int(sizeof(Quad));
     bool fits = slice_bytes + 2 * sizeof(Team::Shared) <= SHARED_BYTES;
     int turn = fits ? op->rows : int(std::max(d.workspace_bytes / team / slice_bytes, size_t(1)));
+    int rows_ahead = d.sm_count * BLOCKS_AN_SM / team / 2; /* Half of those that run at once. */
     Quad *workspace = fits ? nullptr : Scratch{d}.take<Quad>(size_t(turn) * team * quad_count);
 
     for (int first = 0; first < op->rows; first += turn)
         launch(
             d, "sample", fits ? sample_rows<true> : sample_rows<false>,
             {std::min(turn, op->rows - first) * team, Team::THREADS, fits ? slice_bytes : 0, team},
-            *op, first, quad_count, workspace);
+            *op, first, quad_count, rows_ahead, workspace);
 }
 
 } // namespace fb

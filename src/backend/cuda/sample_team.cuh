@@ -72,9 +72,13 @@ struct Team {
         return cooperative_groups::this_cluster().block_rank();
     }
 
+    /* Publishes what each block wrote to its own shared memory, and nothing else: a fence for all
+     * memory would cost more than the barrier. */
     __device__ static void sync()
     {
-        cooperative_groups::this_cluster().sync();
+        asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
+                     "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                         : "memory");
     }
 
     template <typename T>
