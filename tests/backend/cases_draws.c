@@ -148,8 +148,8 @@ static void check_tail(trial *t, const void *shape)
     double chances[BINS] = {0.5};
     urn u;
 
-    if (!expect(t, logits != NULL, "no memory"))
-        return;
+    if (!logits)
+        abort();
     logits[0] = logf((float)count - 1);
     for (int32_t token = 1; token < count; token++)
         chances[1 + token * (BINS - 1) / count] += 0.5 / (count - 1);

@@ -15,13 +15,14 @@ const int32_t batch_sizes[] = {2,   3,   4,   5,   6,   7,   8,    9,    16,   1
                                48,  49,  64,  65,  96,  97,  128,  129,  160,  161,  192, 193,
                                256, 257, 385, 512, 513, 769, 1025, 2100, 4097, 8192, 0};
 
-static void *allocate(size_t bytes)
+/* It lasts as long as the trial. */
+static void *allocate(const trial *t, size_t bytes)
 {
-    void *memory = calloc(FB_MAX(bytes, 1), 1);
+    void *memory = t->reference->alloc_host(t->reference, bytes);
 
     if (!memory)
         abort();
-    return memory;
+    return memset(memory, 0, bytes);
 }
 
 bool expect(trial *t, bool condition, const char *format, ...)
@@ -67,9 +68,9 @@ bool expect_close(trial *t, const char *what, fb_kind kind, const void *ours, co
     return true;
 }
 
-static float *read_tensor(fb_backend *backend, fb_tensor tensor, int32_t rows)
+static float *read_tensor(const trial *t, fb_backend *backend, fb_tensor tensor, int32_t rows)
 {
-    float *values = allocate(sizeof *values * rows * tensor.cols);
+    float *values = allocate(t, sizeof *values * rows * tensor.cols);
 
     backend->read(backend, tensor, rows, values);
     return values;
@@ -78,12 +79,8 @@ static float *read_tensor(fb_backend *backend, fb_tensor tensor, int32_t rows)
 bool expect_tensors_close(trial *t, const char *what, fb_tensor ours, fb_tensor expected,
                           int32_t rows, double limit)
 {
-    float *a = read_tensor(t->subject, ours, rows), *b = read_tensor(t->reference, expected, rows);
-    bool close = expect_close(t, what, ours.kind, a, b, rows, ours.cols, 1, limit);
-
-    free(a);
-    free(b);
-    return close;
+    return expect_close(t, what, ours.kind, read_tensor(t, t->subject, ours, rows),
+                        read_tensor(t, t->reference, expected, rows), rows, ours.cols, 1, limit);
 }
 
 /* Fixtures. */
@@ -122,17 +119,21 @@ static const uint8_t *fetch(const checker *c, const void *device, size_t bytes)
     return c->buffer;
 }
 
-static record new_record(const fb_port *port)
+static void add_record(checker *c, int32_t index, fb_tensor expected)
 {
-    record r = {.port = port,
-                .row_bytes = (size_t)port->whole.cols * port->whole.item_bytes,
-                .scale_bytes = port->whole.scales ? port->whole.groups * sizeof(float) : 0};
+    const fb_port *port = &c->fixture.ports[index];
+    record *r = &c->records[c->count++];
     size_t rows = FB_DISTINCT_ROWS + 1;
 
-    r.alone = memset(allocate(rows * r.row_bytes), FB_POISON, rows * r.row_bytes);
-    r.alone_scales = memset(allocate(rows * r.scale_bytes), FB_POISON, rows * r.scale_bytes);
-    r.values = allocate(sizeof(float) * FB_DISTINCT_ROWS * port->cols);
-    return r;
+    r->port = port;
+    r->row_bytes = (size_t)port->whole.cols * port->whole.item_bytes;
+    r->scale_bytes = port->whole.scales ? port->whole.groups * sizeof(float) : 0;
+    r->alone = allocate(c->trial, rows * r->row_bytes);
+    r->alone_scales = allocate(c->trial, rows * r->scale_bytes);
+    r->values = allocate(c->trial, sizeof(float) * FB_DISTINCT_ROWS * port->cols);
+    r->expected = read_tensor(c->trial, c->trial->reference, expected, FB_DISTINCT_ROWS);
+    memset(r->alone, FB_POISON, rows * r->row_bytes);
+    memset(r->alone_scales, FB_POISON, rows * r->scale_bytes);
 }
 
 /* The margins stay poison in the record, so that a write to them shows as a difference. */
@@ -261,18 +262,8 @@ void check_fixture(trial *t, fb_fixture_builder *build, const void *shape, int32
     build(&reference, shape);
     if (!expect_finished(t) || !run(&c, &reference, FB_DISTINCT_ROWS, 0))
         return;
-    for (int32_t i = 0; i < reference.port_count; i++) {
-        if (reference.ports[i].role & FB_PORT_OUT) {
-            c.records[c.count] = new_record(&c.fixture.ports[i]);
-            c.records[c.count++].expected =
-                read_tensor(t->reference, reference.ports[i].tensor, FB_DISTINCT_ROWS);
-        }
-    }
+    for (int32_t i = 0; i < reference.port_count; i++)
+        if (reference.ports[i].role & FB_PORT_OUT)
+            add_record(&c, i, reference.ports[i].tensor);
     check_rows(&c);
-    for (record *r = c.records; r < c.records + c.count; r++) {
-        free(r->alone);
-        free(r->alone_scales);
-        free(r->values);
-        free(r->expected);
-    }
 }

@@ -38,7 +38,7 @@ typedef struct {
         add_cases(name, sizeof(name) / sizeof *(name));                                            \
     }
 
-void add_cases(const test_case *cases, size_t count);
+void add_cases(const test_case *added, size_t count);
 
 /* None of these stops the case: each prints what is wrong, marks the trial, and returns false. */
 

@@ -31,6 +31,7 @@ static size_t case_count;
 static struct {
     int list, cpu, real, timeout_s;
     char **patterns;
+    int pattern_count;
 } options = {.timeout_s = -1};
 
 /* Shared with the children. */
@@ -50,17 +51,20 @@ void add_cases(const test_case *added, size_t count)
 
 static bool is_wanted(const test_case *c)
 {
-    bool named = !*options.patterns;
+    bool named = !options.pattern_count;
 
-    for (char **pattern = options.patterns; *pattern; pattern++)
-        named |= !fnmatch(*pattern, c->name, 0) || !strncmp(*pattern, c->name, strlen(*pattern));
+    for (int i = 0; i < options.pattern_count; i++) {
+        const char *pattern = options.patterns[i];
+
+        named |= !fnmatch(pattern, c->name, 0) || !strncmp(pattern, c->name, strlen(pattern));
+    }
     return named && (c->size == SMALL || options.real);
 }
 
 /* On the GPU if `path` is NULL. Ends the process if the subject has failed. */
 static bool run_trial(const test_case *c, const char *path)
 {
-    trial t = {.on_gpu = !path, .verbose = !path || *options.patterns};
+    trial t = {.on_gpu = !path, .verbose = !path || options.pattern_count};
     size_t workspace_bytes = path ? FB_BASE_WORKSPACE : GPU_WORKSPACE_BYTES;
     fb_error err;
 
@@ -139,6 +143,7 @@ static bool parse_options(int argc, char **argv)
             options.timeout_s = (int)strtol(optarg, NULL, 10);
     }
     options.patterns = argv + optind;
+    options.pattern_count = argc - optind;
     options.cpu |= !FB_HAS_CUDA || !fb_gpu_present();
     options.real |= !options.cpu || options.list;
     if (options.timeout_s < 0)

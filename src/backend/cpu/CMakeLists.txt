@@ -24,6 +24,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   fb_cpu_path(fb_cpu avx2 SOURCES ${kernels} FLAGS ${avx2})
   fb_cpu_path(fb_cpu avx512 SOURCES ${kernels} FLAGS ${avx512})
   fb_cpu_path(fb_cpu avx512bf16 SOURCES kernels/multiply.c FLAGS ${avx512} -mavx512bf16)
+  fb_cpu_path(fb_cpu amx SOURCES kernels/multiply_amx.c
+    FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  fb_cpu_path(fb_cpu neon SOURCES ${kernels} FLAGS -DFB_CPU_NEON)
 endif()
 
 # The same sources with no rounding, for the plain goldens. It is a shared library that exports only

@@ -12,8 +12,8 @@
 typedef struct {
     const fb_cpu_multiplier *multiplier;
     int32_t count, dim;
-    int64_t query_bytes;
-    uint8_t *packed, *scratch;
+    fb_cpu_tokens packed;
+    uint8_t *scratch;
     fb_cpu_softmax *softmax;
     float *scores, *sums; /* [count, SCORE_STRIDE] and [count, dim] */
 } queries;
@@ -21,10 +21,10 @@ typedef struct {
 static queries start_queries(const fb_cpu_multiplier *multiplier, int32_t count, int32_t dim,
                              uint8_t *scratch)
 {
-    queries q = {multiplier, count, dim,
-                 .query_bytes = FB_ROUND_UP(dim, FB_CPU_BLOCK) * multiplier->item_bytes};
+    int64_t query_bytes = FB_ROUND_UP(dim, FB_CPU_BLOCK) * multiplier->item_bytes;
+    queries q = {multiplier, count, dim, .packed = {.token_bytes = query_bytes, .count = count}};
 
-    q.packed = fb_cpu_take(&scratch, count * q.query_bytes);
+    q.packed.data = fb_cpu_take(&scratch, FB_ROUND_UP(count, FB_CPU_TOKEN_GROUP) * query_bytes);
     q.softmax = fb_cpu_take(&scratch, count * sizeof *q.softmax);
     q.scores = fb_cpu_take(&scratch, count * SCORE_STRIDE * sizeof *q.scores);
     q.sums = fb_cpu_take(&scratch, (size_t)count * dim * sizeof *q.sums);
@@ -37,8 +37,7 @@ static queries start_queries(const fb_cpu_multiplier *multiplier, int32_t count,
 
 static void score(const queries *q, const fb_cpu_panel *keys)
 {
-    q->multiplier->multiply(keys, q->packed, q->query_bytes, q->count, q->scores, SCORE_STRIDE,
-                            q->scratch);
+    q->multiplier->multiply(keys, &q->packed, q->scores, SCORE_STRIDE, q->scratch);
 }
 
 /* Adds the tile's values to queries [first, first + count), by their scores. */
@@ -109,8 +108,9 @@ static void attend_sparse(const fb_cpu *cpu, const void *context, int64_t task, 
     queries q = start_queries(cpu->path->wide, FB_MIN(plan->task_heads, plan->heads - head),
                               FB_HEAD_DIM, scratch);
 
-    memcpy(q.packed, fb_cpu_row(op->queries, row) + head * FB_HEAD_DIM, q.count * q.query_bytes);
-    fb_cpu_rope((float *)q.packed, q.count, FB_HEAD_DIM, op->frequencies, position);
+    memcpy(q.packed.data, fb_cpu_row(op->queries, row) + head * FB_HEAD_DIM,
+           q.count * q.packed.token_bytes);
+    fb_cpu_rope((float *)q.packed.data, q.count, FB_HEAD_DIM, op->frequencies, position);
     for (int32_t first = 0; first < entries; first += SPARSE_TILE) {
         fb_cpu_panel panel = fb_cpu_dense_panel(FB_WEIGHT_F32, tile,
                                                 FB_MIN(SPARSE_TILE, entries - first), FB_HEAD_DIM);
@@ -165,13 +165,10 @@ static uint8_t *dense_entries(const fb_dense_attend_op *op, int64_t row, int hal
 static void turn_heads(const fb_cpu *cpu, const fb_dense_attend_op *op, float *values, int32_t cols,
                        const float *norm, const fb_cpu_turn *turns)
 {
-    int32_t half = op->head_dim / 2;
-
     for (float *head = values; head < values + cols; head += op->head_dim) {
         if (norm)
             cpu->kernels->norm(head, norm, head, op->head_dim, op->eps);
-        for (int32_t i = 0; i < half; i++)
-            fb_cpu_turn_pair(&head[i], &head[half + i], turns[i]);
+        cpu->kernels->turn_halves(head, turns, op->head_dim / 2);
     }
 }
 
@@ -213,9 +210,13 @@ static void attend_dense(const fb_cpu *cpu, const void *context, int64_t task, u
     int32_t seen = fb_dense_seen(op, position + rows - 1);
     queries q = start_queries(cpu->path->narrow, rows * heads, dim, scratch);
 
-    for (int32_t i = 0; i < q.count; i++)
-        q.multiplier->pack(q.packed + i * q.query_bytes,
-                           fb_cpu_row(op->q, row + i / heads) + first_col + i % heads * dim, dim);
+    for (int32_t first = 0; first < q.count; first += FB_CPU_TOKEN_GROUP) {
+        const float *group[FB_CPU_TOKEN_GROUP];
+
+        for (int32_t i = first; i < FB_MIN(first + FB_CPU_TOKEN_GROUP, q.count); i++)
+            group[i - first] = fb_cpu_row(op->q, row + i / heads) + first_col + i % heads * dim;
+        q.multiplier->pack(&q.packed, first, group, 0, dim);
+    }
     for (int32_t first = 0; first < seen; first += FB_PAGE_TOKENS) {
         int32_t count = FB_MIN(FB_PAGE_TOKENS, seen - first);
         fb_cpu_panel keys =
@@ -223,6 +224,9 @@ static void attend_dense(const fb_cpu *cpu, const void *context, int64_t task, u
         fb_cpu_panel values =
             fb_cpu_dense_panel(DENSE_FORMAT, dense_entries(op, row, 1, kv_head, first), count, dim);
 
+        keys.next = values.data;
+        if (first + count < seen)
+            values.next = dense_entries(op, row, 0, kv_head, first + count);
         score(&q, &keys);
         if (first + count <= fb_dense_seen(op, position)) {
             absorb(cpu, &q, 0, q.count, &values);

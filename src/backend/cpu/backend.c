@@ -253,6 +253,7 @@ static fb_status open_path(const fb_cpu_path *path, int32_t threads, fb_backend 
     cpu->scratch = fb_cpu_alloc(cpu, cpu->threads * FB_CPU_SCRATCH_BYTES);
     cpu->workspace = fb_cpu_alloc(cpu, FB_BASE_WORKSPACE);
     cpu->workspace_bytes = FB_BASE_WORKSPACE;
+    cpu->shares = fb_cpu_alloc(cpu, cpu->threads * sizeof *cpu->shares);
     cpu->queue = fb_cpu_queue_create(cpu);
 
     status = finish(&cpu->backend, err);

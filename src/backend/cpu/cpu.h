@@ -1,4 +1,5 @@
-/* Ways to open the CPU back end that only tests and benchmarks need. Everything else calls fb_cpu_open. */
+/* Ways to open the CPU back end that only tests and benchmarks need. Everything else calls
+ * fb_cpu_open. */
 #pragma once
 
 #include "backend/backend.h"

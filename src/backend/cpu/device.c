@@ -9,8 +9,8 @@
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 
-/* About ten microseconds of one core. */
-#define PARALLEL_COST (1 << 20)
+/* A few microseconds of one core. */
+#define PARALLEL_COST (1 << 18)
 
 static void *allocate(fb_cpu *cpu, size_t bytes, size_t alignment)
 {
@@ -54,23 +54,37 @@ void fb_cpu_free_all(fb_cpu *cpu)
     free(cpu->allocations);
 }
 
+/* The next task of a share, or its end. Looking first spares a finished share's cache line. */
+static int64_t claim(fb_cpu_share *share)
+{
+    if (__atomic_load_n(&share->next, __ATOMIC_RELAXED) >= share->end)
+        return share->end;
+    return __atomic_fetch_add(&share->next, 1, __ATOMIC_RELAXED);
+}
+
+/* Neighbouring tasks read neighbouring weights, so a thread runs its own share in order, and only
+ * then helps with the others'. */
 void fb_cpu_run(const fb_cpu *cpu, fb_cpu_task *task, const void *context, int64_t count,
                 int64_t cost)
 {
-    /* Neighbouring tasks read neighbouring weights, so a thread takes them in runs. */
-    int64_t run = FB_MAX(count / (8 * cpu->threads), 1);
-
     if (cpu->threads == 1 || count < 2 || cost < PARALLEL_COST) {
         for (int64_t i = 0; i < count; i++)
             task(cpu, context, i, cpu->scratch);
         return;
     }
+    for (int32_t i = 0; i < cpu->threads; i++)
+        cpu->shares[i] = (fb_cpu_share){fb_cpu_share_start(cpu, count, i),
+                                        fb_cpu_share_start(cpu, count, i + 1)};
 #pragma omp parallel num_threads(cpu->threads)
     {
-        uint8_t *scratch = cpu->scratch + omp_get_thread_num() * FB_CPU_SCRATCH_BYTES;
+        int32_t thread = omp_get_thread_num();
+        uint8_t *scratch = cpu->scratch + thread * FB_CPU_SCRATCH_BYTES;
 
-#pragma omp for schedule(dynamic, run) nowait
-        for (int64_t i = 0; i < count; i++)
-            task(cpu, context, i, scratch);
+        for (int32_t i = 0; i < cpu->threads; i++) {
+            fb_cpu_share *share = &cpu->shares[(thread + i) % cpu->threads];
+
+            for (int64_t index; (index = claim(share)) < share->end;)
+                task(cpu, context, index, scratch);
+        }
     }
 }

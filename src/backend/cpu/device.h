@@ -17,6 +17,12 @@
 
 typedef struct fb_cpu_queue fb_cpu_queue;
 
+/* The tasks that are left of one thread's share. */
+typedef struct {
+    _Alignas(64) int64_t next;
+    int64_t end;
+} fb_cpu_share;
+
 typedef struct {
     fb_backend backend; /* First, so that the two convert. */
     const fb_cpu_path *path;
@@ -34,6 +40,7 @@ typedef struct {
     bool finished; /* Nothing has been staged since the last `finish`. */
     uint64_t transfers;
     fb_cpu_queue *queue;
+    fb_cpu_share *shares;
 
     bool profiling;
     fb_profile_line profile[24];
@@ -63,6 +70,18 @@ typedef void fb_cpu_task(const fb_cpu *cpu, const void *context, int64_t index, 
  * too little is not worth waking the threads for. */
 void fb_cpu_run(const fb_cpu *cpu, fb_cpu_task *task, const void *context, int64_t count,
                 int64_t cost);
+
+/* Each thread starts with an equal share of neighbouring tasks. This is the first of one's. */
+static inline int64_t fb_cpu_share_start(const fb_cpu *cpu, int64_t count, int64_t thread)
+{
+    return (count * thread + cpu->threads - 1) / cpu->threads;
+}
+
+/* Whether the thread that runs a task will probably run the one after it next. */
+static inline bool fb_cpu_task_is_followed(const fb_cpu *cpu, int64_t count, int64_t index)
+{
+    return index + 1 < fb_cpu_share_start(cpu, count, index * cpu->threads / count + 1);
+}
 
 /* The cost of one item in a pass over a row, or of reading one weight from memory. */
 #define FB_CPU_ITEM_COST 16

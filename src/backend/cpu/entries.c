@@ -66,13 +66,12 @@ static float decode_scale(fb_entry_kind kind, uint8_t code)
 
 void fb_cpu_entry_store(fb_cpu_entry entry, const float *values)
 {
-    int32_t block = layouts[entry.kind].block;
-
     if (!FB_CPU_ROUNDS) {
         memcpy(entry.codes, values, fb_cpu_entry_bytes(entry.kind));
         return;
     }
-    for (int32_t b = 0; b < scale_count(entry.kind); b++, values += block) {
+    for (int32_t b = 0, block = layouts[entry.kind].block; b < scale_count(entry.kind);
+         b++, values += block) {
         float largest = 0, scale;
 
         for (int32_t i = 0; i < block; i++)

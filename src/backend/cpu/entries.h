@@ -5,19 +5,7 @@
 
 #define FB_CPU_ROPE_PAIRS (FB_ROPE_DIM / 2)
 
-typedef struct {
-    float cosine, sine;
-} fb_cpu_turn;
-
 void fb_cpu_turns(fb_cpu_turn *turns, const float *frequencies, int32_t count, int32_t position);
-
-static inline void fb_cpu_turn_pair(float *u, float *v, fb_cpu_turn turn)
-{
-    float old = *u;
-
-    *u = fb_cpu_bf(old * turn.cosine - *v * turn.sine);
-    *v = fb_cpu_bf(old * turn.sine + *v * turn.cosine);
-}
 
 /* rope() of each of `heads` vectors that are `dim` wide. */
 void fb_cpu_rope(float *values, int32_t heads, int32_t dim, const float *frequencies,

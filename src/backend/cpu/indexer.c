@@ -86,6 +86,8 @@ static void score_chunk(const fb_cpu *cpu, const void *context, int64_t task, ui
     int32_t end = needs_scores(op, candidates) ? FB_MIN(first + CHUNK_KEYS, candidates) : 0;
     float *keys = fb_cpu_take(&scratch, TILE_KEYS * FB_INDEX_DIM * sizeof *keys);
     float *dots = fb_cpu_take(&scratch, TILE_KEYS * t->heads * sizeof *dots);
+    fb_cpu_tokens queries = {(uint8_t *)queries_of(t, index), FB_INDEX_DIM * sizeof(float),
+                             t->heads};
 
     for (; first < end; first += TILE_KEYS) {
         fb_cpu_panel panel =
@@ -96,8 +98,7 @@ static void score_chunk(const fb_cpu *cpu, const void *context, int64_t task, ui
                               fb_cpu_entry_at(op->keys, FB_ENTRY_KEY, &op->rows, row, op->ratio,
                                               candidate_entry(op, row, first + i)),
                               keys + i * FB_INDEX_DIM);
-        cpu->path->wide->multiply(&panel, queries_of(t, index), panel.row_bytes, t->heads, dots,
-                                  TILE_KEYS, scratch);
+        cpu->path->wide->multiply(&panel, &queries, dots, TILE_KEYS, scratch);
         cpu->kernels->index_scores(scores_of(t, index) + first, dots, TILE_KEYS,
                                    weights_of(t, index), t->heads, panel.rows);
     }

@@ -6,8 +6,15 @@
 #include "backend/dummy.h"
 #include "base/numbers.h"
 
-/* One row of FP8 scales, and one block of a Q8 output. */
+/* One row of FP8 scales, and one block of a Q8 output. Small matrices get shorter panels, until
+ * each thread has a few. */
 #define PANEL_ROWS FB_CPU_BLOCK
+#define FEWEST_PANEL_ROWS 8
+#define PANELS_A_THREAD 3
+
+#define PACK_COLS 256
+#define TWIN_REACH 64 /* Jobs that are searched for one with the same tokens. */
+#define OUTPUTS_AHEAD 16
 
 #define MAX_JOBS 512
 #define JOB_TOKENS 192 /* Few enough that their packed inputs stay in a core's cache. */
@@ -18,15 +25,14 @@ _Static_assert(JOB_TOKENS *(FB_CPU_MAX_COLS + 16) * sizeof(float) <= PACKED_BYTE
 typedef struct {
     fb_cpu_job job;
     const fb_cpu_multiplier *multiplier;
-    uint8_t *packed;
-    int64_t token_bytes;
+    fb_cpu_tokens tokens;
 } queued_job;
 
 struct fb_cpu_queue {
     queued_job jobs[MAX_JOBS];
-    int32_t first_token[MAX_JOBS + 1], first_panel[MAX_JOBS + 1];
-    int32_t count;
-    int64_t cost;
+    int32_t first_pack[MAX_JOBS + 1], first_panel[MAX_JOBS + 1];
+    int32_t count, panel_rows;
+    int64_t cost, pack_cost;
     uint8_t *packed;
     size_t packed_bytes;
 };
@@ -57,16 +63,22 @@ static const queued_job *find_job(const fb_cpu_queue *queue, const int32_t *firs
     return &queue->jobs[low];
 }
 
-static void pack_token(const fb_cpu *cpu, const void *context, int64_t token, uint8_t *scratch)
+/* Some columns of a group of tokens. */
+static void pack(const fb_cpu *cpu, const void *context, int64_t task, uint8_t *scratch)
 {
     const fb_cpu_queue *queue = context;
-    const queued_job *queued = find_job(queue, queue->first_token, &token);
+    const queued_job *queued = find_job(queue, queue->first_pack, &task);
     const fb_cpu_job *job = &queued->job;
+    int32_t pieces = FB_CEIL_DIV(job->cols, PACK_COLS);
+    int32_t first = (int32_t)task / pieces * FB_CPU_TOKEN_GROUP,
+            col = (int32_t)task % pieces * PACK_COLS;
+    const float *group[FB_CPU_TOKEN_GROUP];
 
     (void)cpu, (void)scratch;
-    queued->multiplier->pack(queued->packed + token * queued->token_bytes,
-                             fb_cpu_row(job->in, job->in_rows ? job->in_rows[token] : token),
-                             job->cols);
+    for (int32_t t = first; t < FB_MIN(first + FB_CPU_TOKEN_GROUP, job->tokens); t++)
+        group[t - first] = fb_cpu_row(job->in, job->in_rows ? job->in_rows[t] : t);
+    queued->multiplier->pack(&queued->tokens, first, group, col,
+                             FB_MIN(col + PACK_COLS, job->cols));
 }
 
 static int64_t row_bytes(const fb_weight *weight, int32_t cols)
@@ -75,11 +87,10 @@ static int64_t row_bytes(const fb_weight *weight, int32_t cols)
         &(fb_weight){.format = weight->format, .rows = 1, .cols = cols});
 }
 
-/* sums[token][PANEL_ROWS] for the job's rows [first, first + rows). */
-static void multiply(const queued_job *queued, const fb_weight *weight, int32_t first, int32_t rows,
-                     float *sums, uint8_t *scratch)
+/* The job's rows [first, first + rows). */
+static fb_cpu_panel panel_of(const fb_cpu_job *job, const fb_weight *weight, int32_t first,
+                             int32_t rows)
 {
-    const fb_cpu_job *job = &queued->job;
     int64_t row = job->first_row + first;
     fb_cpu_panel panel = {.format = weight->format,
                           .rows = rows,
@@ -92,43 +103,96 @@ static void multiply(const queued_job *queued, const fb_weight *weight, int32_t 
     if (weight->format == FB_WEIGHT_FP8 || weight->format == FB_WEIGHT_MXFP4)
         panel.scales = weight->scales + job->first_col / FB_CPU_BLOCK +
                        (weight->format == FB_WEIGHT_FP8 ? row / 32 : row) * panel.scale_stride;
-    queued->multiplier->multiply(&panel, queued->packed, queued->token_bytes, job->tokens, sums,
-                                 PANEL_ROWS, scratch);
+    return panel;
 }
 
-static void multiply_panel(const fb_cpu *cpu, const void *context, int64_t panel, uint8_t *scratch)
+static int32_t panel_rows(const fb_cpu_queue *queue, const fb_cpu_job *job)
+{
+    return job->out.kind == FB_Q8 ? PANEL_ROWS : queue->panel_rows;
+}
+
+static float *out_row(const fb_cpu_job *job, int32_t token)
+{
+    return fb_cpu_row(job->out, job->out_rows ? job->out_rows[token] : token);
+}
+
+static void multiply_panel(const fb_cpu *cpu, const void *context, int64_t task, uint8_t *scratch)
 {
     const fb_cpu_queue *queue = context;
-    const queued_job *queued = find_job(queue, queue->first_panel, &panel);
+    bool followed = fb_cpu_task_is_followed(cpu, queue->first_panel[queue->count], task);
+    const queued_job *queued = find_job(queue, queue->first_panel, &task);
     const fb_cpu_job *job = &queued->job;
-    int32_t first = (int32_t)panel * PANEL_ROWS, rows = FB_MIN(PANEL_ROWS, job->rows - first);
+    int32_t first = (int32_t)task * panel_rows(queue, job);
+    int32_t rows = FB_MIN(panel_rows(queue, job), job->rows - first);
     float *sums = fb_cpu_take(&scratch, job->tokens * PANEL_ROWS * sizeof *sums);
     float *ups = fb_cpu_take(&scratch, job->tokens * PANEL_ROWS * sizeof *ups);
+    fb_cpu_panel panel = panel_of(job, job->weight, first, rows);
 
-    multiply(queued, job->weight, first, rows, sums, scratch);
-    if (job->up)
-        multiply(queued, job->up, first, rows, ups, scratch);
+    if (followed && first + rows < job->rows)
+        panel.next = panel.data + rows * panel.row_bytes;
+    if (job->up) {
+        fb_cpu_panel up = panel_of(job, job->up, first, rows);
+
+        up.next = panel.next;
+        panel.next = up.data;
+        queued->multiplier->multiply(&panel, &queued->tokens, sums, PANEL_ROWS, scratch);
+        queued->multiplier->multiply(&up, &queued->tokens, ups, PANEL_ROWS, scratch);
+    } else {
+        queued->multiplier->multiply(&panel, &queued->tokens, sums, PANEL_ROWS, scratch);
+    }
     for (int32_t t = 0; t < job->tokens; t++, sums += PANEL_ROWS, ups += PANEL_ROWS) {
-        float *out = fb_cpu_row(job->out, job->out_rows ? job->out_rows[t] : t) + first;
-
+        if (t + OUTPUTS_AHEAD < job->tokens) {
+            __builtin_prefetch(out_row(job, t + OUTPUTS_AHEAD) + first, 1);
+            __builtin_prefetch(out_row(job, t + OUTPUTS_AHEAD) + first + rows - 1, 1);
+        }
         if (job->bias)
             cpu->kernels->add(sums, sums, job->bias + first, rows);
         if (job->up)
             cpu->kernels->swiglu(sums, ups, rows, job->limit, job->factors ? job->factors[t] : 1);
-        cpu->kernels->round(out, sums, rows, job->out.kind);
+        cpu->kernels->round(out_row(job, t) + first, sums, rows, job->out.kind);
     }
+}
+
+static int32_t count_panels(fb_cpu_queue *queue)
+{
+    for (int32_t i = 0; i < queue->count; i++) {
+        const fb_cpu_job *job = &queue->jobs[i].job;
+
+        queue->first_panel[i + 1] =
+            queue->first_panel[i] + FB_CEIL_DIV(job->rows, panel_rows(queue, job));
+    }
+    return queue->first_panel[queue->count];
 }
 
 void fb_cpu_flush(fb_cpu *cpu)
 {
     fb_cpu_queue *queue = cpu->queue;
 
-    fb_cpu_run(cpu, pack_token, queue, queue->first_token[queue->count],
-               (int64_t)queue->packed_bytes * FB_CPU_ITEM_COST / 2);
+    queue->panel_rows = PANEL_ROWS;
+    while (count_panels(queue) < PANELS_A_THREAD * cpu->threads &&
+           queue->panel_rows > FEWEST_PANEL_ROWS)
+        queue->panel_rows /= 2;
+    fb_cpu_run(cpu, pack, queue, queue->first_pack[queue->count], queue->pack_cost);
     fb_cpu_run(cpu, multiply_panel, queue, queue->first_panel[queue->count], queue->cost);
     queue->count = 0;
-    queue->cost = 0;
+    queue->cost = queue->pack_cost = 0;
     queue->packed_bytes = 0;
+}
+
+/* A recent job that packs the same tokens, or NULL. */
+static const queued_job *twin_of(const fb_cpu_queue *queue, const queued_job *queued)
+{
+    const fb_cpu_job *job = &queued->job;
+
+    for (int32_t i = FB_MAX(queue->count - TWIN_REACH, 0); i < queue->count; i++) {
+        const fb_cpu_job *other = &queue->jobs[i].job;
+
+        if (other->in.data == job->in.data && other->in.stride == job->in.stride &&
+            other->in_rows == job->in_rows && other->tokens == job->tokens &&
+            other->cols == job->cols && queue->jobs[i].multiplier == queued->multiplier)
+            return &queue->jobs[i];
+    }
+    return NULL;
 }
 
 static void enqueue_short(fb_cpu *cpu, const fb_cpu_job *job)
@@ -138,17 +202,22 @@ static void enqueue_short(fb_cpu *cpu, const fb_cpu_job *job)
         job->weight->format == FB_WEIGHT_F32 ? cpu->path->wide : cpu->path->narrow;
     /* An odd number of cache lines, so that a tile's tokens fall in different sets. */
     int64_t token_bytes = FB_ROUND_UP(job->cols, FB_CPU_BLOCK) * multiplier->item_bytes | 64;
-    size_t bytes = job->tokens * token_bytes;
-    int32_t index;
+    int32_t groups = FB_CEIL_DIV(job->tokens, FB_CPU_TOKEN_GROUP), packs = 0;
+    size_t bytes = (groups == 1 ? job->tokens : groups * FB_CPU_TOKEN_GROUP) * token_bytes;
+    queued_job queued = {*job, multiplier, {.token_bytes = token_bytes, .count = job->tokens}};
+    const queued_job *twin;
 
     if (queue->count == MAX_JOBS || queue->packed_bytes + bytes > PACKED_BYTES)
         fb_cpu_flush(cpu);
-    index = queue->count++;
-    queue->jobs[index] =
-        (queued_job){*job, multiplier, queue->packed + queue->packed_bytes, token_bytes};
-    queue->first_token[index + 1] = queue->first_token[index] + job->tokens;
-    queue->first_panel[index + 1] = queue->first_panel[index] + FB_CEIL_DIV(job->rows, PANEL_ROWS);
-    queue->packed_bytes += bytes;
+    twin = twin_of(queue, &queued);
+    queued.tokens.data = twin ? twin->tokens.data : queue->packed + queue->packed_bytes;
+    if (!twin) {
+        packs = groups * FB_CEIL_DIV(job->cols, PACK_COLS);
+        queue->packed_bytes += bytes;
+        queue->pack_cost += (int64_t)job->tokens * job->cols * FB_CPU_ITEM_COST;
+    }
+    queue->first_pack[queue->count + 1] = queue->first_pack[queue->count] + packs;
+    queue->jobs[queue->count++] = queued;
     queue->cost +=
         (int64_t)job->rows * job->cols * (job->up ? 2 : 1) * (job->tokens + FB_CPU_ITEM_COST);
 }
@@ -156,7 +225,9 @@ static void enqueue_short(fb_cpu *cpu, const fb_cpu_job *job)
 void fb_cpu_enqueue(fb_cpu *cpu, fb_cpu_job job)
 {
     for (int32_t left = job.tokens; left > 0; left -= job.tokens) {
-        job.tokens = FB_CEIL_DIV(left, FB_CEIL_DIV(left, JOB_TOKENS));
+        int32_t even = FB_CEIL_DIV(left, FB_CEIL_DIV(left, JOB_TOKENS));
+
+        job.tokens = FB_MIN(FB_ROUND_UP(even, FB_CPU_TOKEN_GROUP), left);
         enqueue_short(cpu, &job);
 
         if (job.in_rows)

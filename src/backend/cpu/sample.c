@@ -32,27 +32,6 @@ static void adjust(const fb_sample_op *op, const fb_sample_row *row, const float
     }
 }
 
-/* Bans what top-k, top-p and min-p leave out. */
-static void filter(const fb_cpu *cpu, const fb_sample_row *row, float *values, int32_t count,
-                   float best, uint8_t *scratch)
-{
-    uint32_t *weights = fb_cpu_take(&scratch, count * sizeof *weights);
-    float sharpness = fb_sample_sharpness(row);
-    uint64_t last = 0;
-
-    if (row->top_k > 0 && row->top_k < count) {
-        last = fb_cpu_cut(values, NULL, count, row->top_k, (int32_t *)scratch);
-        cpu->kernels->filter(values, count, last, best, sharpness, -INFINITY);
-    }
-    if (row->top_p < 1) {
-        uint64_t total = cpu->kernels->weigh(weights, values, count, best, sharpness);
-
-        last =
-            fb_cpu_cut(values, weights, count, fb_sample_nucleus(row, total), (int32_t *)scratch);
-    }
-    cpu->kernels->filter(values, count, last, best, sharpness, fb_sample_least_exponent(row));
-}
-
 static int32_t first_largest(const fb_cpu *cpu, const float *values, int32_t count)
 {
     float largest = cpu->kernels->largest(values, count);
@@ -61,6 +40,58 @@ static int32_t first_largest(const fb_cpu *cpu, const float *values, int32_t cou
     while (values[index] != largest)
         index++;
     return index;
+}
+
+/* Top-p over one row's values. */
+typedef struct {
+    uint32_t *weights;
+    uint64_t target;
+    int32_t *scratch;
+} nucleus;
+
+static void ban(const fb_cpu *cpu, const fb_sample_row *row, float *values, int32_t count,
+                float best, const nucleus *top_p)
+{
+    uint64_t last =
+        top_p ? fb_cpu_cut(values, top_p->weights, count, top_p->target, top_p->scratch) : 0;
+
+    cpu->kernels->filter(values, count, last, best, fb_sample_sharpness(row),
+                         fb_sample_least_exponent(row));
+}
+
+static int32_t race(const fb_cpu *cpu, const fb_sample_row *row, const float *values, int32_t count,
+                    float best, float *scores)
+{
+    cpu->kernels->race(scores, values, count, best, fb_sample_sharpness(row), fb_noise_key(row));
+    return first_largest(cpu, scores, count);
+}
+
+/* Draws from what top-k, top-p and min-p keep, and bans the rest if `whole`. Top-p's cut is slow,
+ * and seldom needed: a token that wins without it, and is inside it, wins with it too. */
+static int32_t draw(const fb_cpu *cpu, const fb_sample_row *row, float *values, int32_t count,
+                    float best, bool whole, uint8_t *scratch)
+{
+    nucleus top_p = {.weights = fb_cpu_take(&scratch, count * sizeof *top_p.weights)};
+    float sharpness = fb_sample_sharpness(row);
+    int32_t token;
+
+    top_p.scratch = (int32_t *)scratch;
+    if (row->top_k > 0 && row->top_k < count)
+        cpu->kernels->filter(values, count,
+                             fb_cpu_cut(values, NULL, count, row->top_k, top_p.scratch), best,
+                             sharpness, -INFINITY);
+    if (row->top_p < 1)
+        top_p.target = fb_sample_nucleus(
+            row, cpu->kernels->weigh(top_p.weights, values, count, best, sharpness));
+    if (whole || row->min_p > 0)
+        ban(cpu, row, values, count, best, whole && row->top_p < 1 ? &top_p : NULL);
+    token = race(cpu, row, values, count, best, (float *)scratch);
+    if (whole || row->top_p >= 1 ||
+        cpu->kernels->weight_above(top_p.weights, values, count, fb_rank(values[token], token)) <
+            top_p.target)
+        return token;
+    ban(cpu, row, values, count, best, &top_p);
+    return race(cpu, row, values, count, best, (float *)scratch);
 }
 
 static void report(const fb_cpu *cpu, const fb_sample_row *row, const float *values, int32_t count,
@@ -86,6 +117,7 @@ static void sample(const fb_cpu *cpu, const fb_sample_op *op, const fb_sample_ro
     int32_t count = op->logits.cols;
     float *values = fb_cpu_take(&scratch, count * sizeof *values);
     float sharpness = fb_sample_sharpness(row), best;
+    bool processed = row->top_logprobs >= 0 && op->processed_logprobs;
 
     if (cpu->kernels->any_broken(logits, count))
         return;
@@ -93,19 +125,14 @@ static void sample(const fb_cpu *cpu, const fb_sample_op *op, const fb_sample_ro
     best = cpu->kernels->largest(values, count);
     if (best == -INFINITY)
         return;
-    if (row->temperature > 0 && (row->target < 0 || op->processed_logprobs))
-        filter(cpu, row, values, count, best, scratch);
-
-    if (row->target >= 0) {
-        result->token = row->target;
-    } else if (row->temperature > 0) {
-        cpu->kernels->race((float *)scratch, values, count, best, sharpness, fb_noise_key(row));
-        result->token = first_largest(cpu, (float *)scratch, count);
-    } else {
+    if (row->temperature > 0 && (row->target < 0 || processed))
+        result->token = draw(cpu, row, values, count, best, processed, scratch);
+    else
         result->token = first_largest(cpu, values, count);
-    }
+    if (row->target >= 0)
+        result->token = row->target;
 
-    if (row->top_logprobs >= 0 && op->processed_logprobs)
+    if (processed)
         report(cpu, row, values, count, sharpness, result);
     else if (row->top_logprobs >= 0)
         report(cpu, row, logits, count, 1, result);

@@ -61,7 +61,7 @@ const float *fb_cpu_vector(fb_backend *backend, const fb_weight *weight)
     const void *data = materialise(cpu, *weight).data;
     float *values = fb_cpu_alloc(cpu, count * sizeof *values);
 
-    for (size_t i = 0; values && i < count; i++)
+    for (size_t i = 0; values && data && i < count; i++)
         values[i] = weight->format == FB_WEIGHT_F32 ? ((const float *)data)[i]
                                                     : fb_bf16_decode(((const uint16_t *)data)[i]);
     return values;

@@ -16,10 +16,25 @@
 /* bf(), as a float. */
 static inline float fb_cpu_bf(float value)
 {
+    if (!FB_CPU_ROUNDS)
+        return value;
+
     uint32_t bits = fb_float_bits(value);
     float rounded = fb_bits_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 
-    return FB_CPU_ROUNDS && value == value ? rounded : value;
+    return value == value ? rounded : value;
+}
+
+typedef struct {
+    float cosine, sine;
+} fb_cpu_turn;
+
+static inline void fb_cpu_turn_pair(float *u, float *v, fb_cpu_turn turn)
+{
+    float old = *u;
+
+    *u = fb_cpu_bf(old * turn.cosine - *v * turn.sine);
+    *v = fb_cpu_bf(old * turn.sine + *v * turn.cosine);
 }
 
 /* The columns that share a scale, and that a product takes at a time. */
@@ -31,6 +46,7 @@ typedef struct {
     int32_t rows, cols;
     const uint8_t *data, *scales;
     int64_t row_bytes, scale_stride;
+    const uint8_t *next; /* As much data again, which the thread will read next; or NULL. */
 } fb_cpu_panel;
 
 /* F32 or BF16 rows with no gap between them. */
@@ -44,17 +60,27 @@ static inline fb_cpu_panel fb_cpu_dense_panel(fb_weight_format format, const voi
                           .row_bytes = (int64_t)cols * (format == FB_WEIGHT_F32 ? 4 : 2)};
 }
 
+/* Tokens as a multiplier reads them. If there are several groups, the last has a whole one's room.
+ */
+#define FB_CPU_TOKEN_GROUP 16
+typedef struct {
+    uint8_t *data;
+    int64_t token_bytes;
+    int32_t count;
+} fb_cpu_tokens;
+
 typedef struct {
     int32_t item_bytes;
 
-    /* Writes a token's input as `multiply` reads it, with zeros up to a multiple of FB_CPU_BLOCK.
-     */
-    void (*pack)(void *packed, const float *values, int32_t cols);
+    /* Writes some columns of the group of tokens that starts at `first`, from a row of floats for
+     * each. They start at a block, and zeros fill their last one. */
+    void (*pack)(const fb_cpu_tokens *, int32_t first, const float *const *values,
+                 int32_t first_col, int32_t end_col);
 
     /* out[token][row] = the panel's row . the token. Rows of out are written in fours, so need room
      * up to a multiple of 4. `scratch` is aligned to 64, and holds the panel as padded floats. */
-    void (*multiply)(const fb_cpu_panel *, const void *packed, int64_t token_bytes, int32_t tokens,
-                     float *out, int64_t out_stride, void *scratch);
+    void (*multiply)(const fb_cpu_panel *, const fb_cpu_tokens *, float *out, int64_t out_stride,
+                     void *scratch);
 } fb_cpu_multiplier;
 
 /* One query's online softmax. */
@@ -79,6 +105,8 @@ typedef struct {
     void (*decode_fp8)(float *out, const uint8_t *codes, const uint8_t *scales, int32_t count);
     void (*decode_fp4)(float *out, const uint8_t *codes, const float *scales, int32_t count);
 
+    /* RoPE on one head: channel i turns with i + half. */
+    void (*turn_halves)(float *head, const fb_cpu_turn *turns, int32_t half);
     /* Turns scores into bf16 probabilities, and rescales the `dim` sums that they will join. The
      * scores have room up to a multiple of FB_CPU_BLOCK. */
     void (*soften)(fb_cpu_softmax *, float *scores, int32_t count, float scale, float *sums,
@@ -95,6 +123,8 @@ typedef struct {
     bool (*any_broken)(const float *logits, int32_t count);
     uint64_t (*weigh)(uint32_t *weights, const float *values, int32_t count, float best,
                       float sharpness);
+    uint64_t (*weight_above)(const uint32_t *weights, const float *values, int32_t count,
+                             uint64_t rank);
     /* Bans what ranks below `last`, or has an exponent below `least`. */
     void (*filter)(float *values, int32_t count, uint64_t last, float best, float sharpness,
                    float least);

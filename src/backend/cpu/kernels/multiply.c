@@ -4,62 +4,42 @@
  * Order   A lane sums its own columns from first to last, and vec_sum4 adds the lanes. Neither the
  *         tile nor the route below changes that, so a token has the same bits in any batch.
  * Routes  One tile of tokens decodes the weights in registers, as they stream from memory. More
- *         tokens decode the panel once, into scratch, where it stays in cache.
+ *         tokens decode the panel once, into scratch, unless it is operands already.
  */
-#include "backend/cpu/kernels/operand.h"
-#include "base/numbers.h"
+#include "backend/cpu/kernels/panel.h"
 
-#define ITEM_BYTES ((int32_t)sizeof(vec) / STEP)
 #define TILE_ROWS 4
 
 /* How far ahead of a tile its rows are fetched. The processor's own prefetcher does badly on four
  * short rows at once. */
 #define AHEAD_BYTES 8192
+#define CACHED_FETCHES 2 /* With each block of a decoded panel. */
 
-KERNEL int64_t column_bytes(fb_weight_format format, int64_t cols)
+/* What a tile fetches: a few lines with each block. */
+typedef struct {
+    uintptr_t address;
+    int64_t step;
+} stream;
+
+/* The rows of a later tile, in this panel or the next. */
+KERNEL stream stream_ahead(const fb_cpu_panel *panel, int32_t row)
 {
-    return format == FB_WEIGHT_F32    ? cols * 4
-           : format == FB_WEIGHT_BF16 ? cols * 2
-           : format == FB_WEIGHT_FP8  ? cols
-                                      : cols / 2;
-}
+    uintptr_t rows = (uintptr_t)(row < panel->rows ? panel->data : panel->next);
 
-/* The step-th operand in a row's block. */
-KERNEL vec load_weights(fb_weight_format format, const uint8_t *row, const uint8_t *scales,
-                        int64_t block, int step)
-{
-    const uint8_t *from =
-        row + block * column_bytes(format, FB_CPU_BLOCK) + column_bytes(format, step * STEP);
-
-    return format == FB_WEIGHT_F32    ? operand_from_floats(from)
-           : format == FB_WEIGHT_BF16 ? operand_load_bf16(from)
-           : format == FB_WEIGHT_FP8  ? operand_load_fp8(from, scales[block])
-                                      : operand_load_fp4(from, scales[block]);
-}
-
-KERNEL const uint8_t *row_scales(fb_weight_format format, const fb_cpu_panel *panel, int64_t row)
-{
-    return format == FB_WEIGHT_MXFP4 ? panel->scales + row * panel->scale_stride : panel->scales;
-}
-
-/* Fetches what lies a tile's block of weights further along the stream, and moves on. The stream
- * may run past the weights' end, so it is a number and not a pointer. */
-KERNEL void fetch(fb_weight_format format, uintptr_t *stream)
-{
-    UNROLL
-    for (int line = 0; line < column_bytes(format, TILE_ROWS * FB_CPU_BLOCK) / 64; line++) {
-        __builtin_prefetch((const void *)*stream); // NOLINT(performance-no-int-to-ptr)
-        *stream += 64;
-    }
+    if (!rows)
+        return (stream){(uintptr_t)panel->data, 0};
+    return (stream){rows + (row < panel->rows ? row : row - panel->rows) * panel->row_bytes, 64};
 }
 
 KERNEL void tile(int tokens, fb_weight_format format, bool streaming, const fb_cpu_panel *panel,
                  int32_t first, const uint8_t *packed, int64_t token_bytes, float *out,
-                 int64_t out_stride)
+                 int64_t out_stride, stream *ahead)
 {
     const uint8_t *rows[TILE_ROWS], *scales[TILE_ROWS];
     vec sums[TILE_TOKENS][TILE_ROWS];
-    uintptr_t stream;
+    int64_t fetches =
+        streaming ? column_bytes(format, TILE_ROWS * FB_CPU_BLOCK) / 64 : CACHED_FETCHES;
+    stream s = *ahead;
 
     UNROLL
     for (int r = 0; r < TILE_ROWS; r++) {
@@ -71,11 +51,16 @@ KERNEL void tile(int tokens, fb_weight_format format, bool streaming, const fb_c
         for (int t = 0; t < tokens; t++)
             sums[t][r] = vec_splat(0);
     }
-    stream = (uintptr_t)rows[0] + FB_MAX(TILE_ROWS * panel->row_bytes, AHEAD_BYTES);
 
     for (int64_t block = 0; block < panel->cols / FB_CPU_BLOCK; block++) {
-        if (streaming)
-            fetch(format, &stream);
+        UNROLL
+        for (int i = 0; i < fetches; i++) {
+            if (streaming)
+                fetch_to_l1(s.address);
+            else
+                fetch_to_l2(s.address);
+            s.address += s.step;
+        }
         UNROLL
         for (int step = 0; step < FB_CPU_BLOCK / STEP; step++) {
             vec inputs[TILE_TOKENS];
@@ -95,6 +80,7 @@ KERNEL void tile(int tokens, fb_weight_format format, bool streaming, const fb_c
         }
     }
 
+    *ahead = s;
     UNROLL
     for (int t = 0; t < tokens; t++) {
         vec4 totals = vec_sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
@@ -103,26 +89,41 @@ KERNEL void tile(int tokens, fb_weight_format format, bool streaming, const fb_c
     }
 }
 
-KERNEL void tiles(int tokens, fb_weight_format format, bool streaming, fb_cpu_panel panel,
-                  const uint8_t *packed, int64_t token_bytes, float *out, int64_t out_stride)
+KERNEL void streaming_tiles(int count, fb_weight_format format, fb_cpu_panel panel,
+                            fb_cpu_tokens tokens, float *out, int64_t out_stride)
 {
-    for (int32_t first = 0; first < panel.rows; first += TILE_ROWS)
-        tile(tokens, format, streaming, &panel, first, packed, token_bytes, out, out_stride);
+    int32_t lead =
+        FB_MIN(FB_ROUND_UP(FB_CEIL_DIV(AHEAD_BYTES, panel.row_bytes), TILE_ROWS), panel.rows);
+
+    for (int32_t first = 0; first < panel.rows; first += TILE_ROWS) {
+        stream ahead = stream_ahead(&panel, first + lead);
+
+        for (int32_t at = 0; format == FB_WEIGHT_MXFP4 && at < TILE_ROWS * panel.scale_stride;
+             at += 64)
+            fetch_to_l2((uintptr_t)panel.scales + (first + 2 * lead) * panel.scale_stride + at);
+        tile(count, format, true, &panel, first, tokens.data, tokens.token_bytes, out, out_stride,
+             &ahead);
+    }
 }
 
-static void pack(void *packed, const float *values, int32_t cols)
+KERNEL void cached_tiles(int count, fb_cpu_panel panel, const uint8_t *packed, int64_t token_bytes,
+                         float *out, int64_t out_stride, stream *ahead)
 {
-    int32_t whole = cols / FB_CPU_BLOCK * FB_CPU_BLOCK;
-    uint8_t *to = packed;
+    for (int32_t first = 0; first < panel.rows; first += TILE_ROWS)
+        tile(count, OPERAND_FORMAT, false, &panel, first, packed, token_bytes, out, out_stride,
+             ahead);
+}
 
-    for (int32_t col = 0; col < whole; col += STEP, to += sizeof(vec))
-        vec_store(to, operand_from_floats(values + col));
-    if (whole < cols) {
-        float rest[FB_CPU_BLOCK] = {0};
+static void pack(const fb_cpu_tokens *tokens, int32_t first, const float *const *values,
+                 int32_t first_col, int32_t end_col)
+{
+    for (int32_t t = 0; t < FB_MIN(tokens->count - first, FB_CPU_TOKEN_GROUP); t++) {
+        uint8_t *to = tokens->data + (first + t) * tokens->token_bytes + first_col * ITEM_BYTES;
+        const float *row = values[t];
 
-        memcpy(rest, values + whole, (cols - whole) * sizeof *rest);
-        for (int32_t col = 0; col < FB_CPU_BLOCK; col += STEP, to += sizeof(vec))
-            vec_store(to, operand_from_floats(rest + col));
+        for (int32_t block = first_col / FB_CPU_BLOCK; block * FB_CPU_BLOCK < end_col; block++)
+            for (int step = 0; step < FB_CPU_BLOCK / STEP; step++, to += sizeof(vec))
+                vec_store(to, load_padded(FB_WEIGHT_F32, row, end_col, block, step));
     }
 }
 
@@ -145,46 +146,47 @@ KERNEL fb_cpu_panel decode(fb_weight_format format, fb_cpu_panel panel, uint8_t 
             for (int step = 0; step < FB_CPU_BLOCK / STEP; step++, scratch += sizeof(vec))
                 vec_store(scratch, load_weights(format, from, scales, block, step));
         }
-        if (rest && (format == FB_WEIGHT_F32 || format == FB_WEIGHT_BF16)) {
-            uint8_t padded[FB_CPU_BLOCK * sizeof(float)] = {0};
-
-            memcpy(padded, from + column_bytes(format, panel.cols - rest),
-                   column_bytes(format, rest));
+        if (rest && (format == FB_WEIGHT_F32 || format == FB_WEIGHT_BF16))
             for (int step = 0; step < FB_CPU_BLOCK / STEP; step++, scratch += sizeof(vec))
-                vec_store(scratch, load_weights(format, padded, NULL, 0, step));
-        }
+                vec_store(scratch, load_padded(format, from, panel.cols, blocks, step));
     }
     return decoded;
 }
 
-static void multiply_decoded(fb_cpu_panel panel, const uint8_t *packed, int64_t token_bytes,
-                             int32_t tokens, float *out, int64_t out_stride)
+/* Spreads the fetching of the source's next panel over all the tiles. */
+static void multiply_decoded(fb_cpu_panel panel, const fb_cpu_panel *source, fb_cpu_tokens tokens,
+                             float *out, int64_t out_stride)
 {
-    for (int32_t first = 0; first < tokens; first += TILE_TOKENS)
-        WITH_CONSTANT(FB_MIN(tokens - first, TILE_TOKENS), tiles, OPERAND_FORMAT, false, panel,
-                      packed + first * token_bytes, token_bytes, out + first * out_stride,
-                      out_stride);
+    int64_t fetches = CACHED_FETCHES * FB_CEIL_DIV(tokens.count, TILE_TOKENS);
+    stream ahead = stream_ahead(source, source->rows);
+
+    ahead.step = FB_MIN(
+        ahead.step, FB_CEIL_DIV(column_bytes(source->format, TILE_ROWS * FB_CPU_BLOCK), fetches));
+    for (int32_t first = 0; first < tokens.count; first += TILE_TOKENS)
+        WITH_CONSTANT(FB_MIN(tokens.count - first, TILE_TOKENS), cached_tiles, panel,
+                      tokens.data + first * tokens.token_bytes, tokens.token_bytes,
+                      out + first * out_stride, out_stride, &ahead);
 }
 
-KERNEL void multiply_format(fb_weight_format format, fb_cpu_panel panel, const uint8_t *packed,
-                            int64_t token_bytes, int32_t tokens, float *out, int64_t out_stride,
-                            void *scratch)
+KERNEL void multiply_format(fb_weight_format format, const fb_cpu_panel *panel,
+                            fb_cpu_tokens tokens, float *out, int64_t out_stride, void *scratch)
 {
-    bool whole = panel.cols % FB_CPU_BLOCK == 0;
+    bool whole = panel->cols % FB_CPU_BLOCK == 0;
 
-    if (whole && tokens <= TILE_TOKENS)
-        WITH_CONSTANT(tokens, tiles, format, true, panel, packed, token_bytes, out, out_stride);
+    if (whole && tokens.count <= TILE_TOKENS)
+        WITH_CONSTANT(tokens.count, streaming_tiles, format, *panel, tokens, out, out_stride);
     else
-        multiply_decoded(decode(format, panel, scratch), packed, token_bytes, tokens, out,
-                         out_stride);
+        multiply_decoded(whole && format == OPERAND_FORMAT ? *panel
+                                                           : decode(format, *panel, scratch),
+                         panel, tokens, out, out_stride);
 }
 
-static void multiply(const fb_cpu_panel *panel, const void *packed, int64_t token_bytes,
-                     int32_t tokens, float *out, int64_t out_stride, void *scratch)
+static void multiply(const fb_cpu_panel *panel, const fb_cpu_tokens *tokens, float *out,
+                     int64_t out_stride, void *scratch)
 {
 #define FORMAT(name)                                                                               \
     if (panel->format == (name))                                                                   \
-    multiply_format(name, *panel, packed, token_bytes, tokens, out, out_stride, scratch)
+    multiply_format(name, panel, *tokens, out, out_stride, scratch)
 
 #ifndef __AVX512BF16__
     FORMAT(FB_WEIGHT_F32);

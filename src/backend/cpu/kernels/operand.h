@@ -72,9 +72,14 @@ static const _Alignas(64) uint16_t fp4_tables[256 * 32] = {TABLES_64(0), TABLES_
 
 KERNEL vec operand_load_fp4(const uint8_t *from, uint8_t scale)
 {
-    __m512i bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+    /* Word i takes byte i / 2, and an odd word its high nibble. */
+    __m512i places =
+        _mm512_mullo_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                           _mm512_set1_epi32(0x01010101));
+    __m512i bytes =
+        _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)from)), places);
 
-    return (vec)_mm512_permutexvar_epi16(bytes | _mm512_slli_epi32(bytes, 12),
+    return (vec)_mm512_permutexvar_epi16(_mm512_srlv_epi16(bytes, _mm512_set1_epi32(4 << 16)),
                                          _mm512_load_si512(fp4_tables + 32 * (size_t)scale));
 }
 

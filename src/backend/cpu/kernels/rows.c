@@ -122,6 +122,12 @@ static void decode_fp4(float *out, const uint8_t *codes, const float *scales, in
 
 /* Attention. */
 
+static void turn_halves(float *head, const fb_cpu_turn *turns, int32_t half)
+{
+    for (int32_t i = 0; i < half; i++)
+        fb_cpu_turn_pair(&head[i], &head[half + i], turns[i]);
+}
+
 static void soften(fb_cpu_softmax *softmax, float *scores, int32_t count, float scale, float *sums,
                    int32_t dim)
 {
@@ -153,6 +159,7 @@ KERNEL void accumulate_tile(int queries, int vectors, bool bf16, float *sums, in
                             const float *probabilities, int64_t stride, fb_cpu_panel values)
 {
     const uint8_t *row = values.data + col * (bf16 ? 2 : 4);
+    uintptr_t next = (uintptr_t)(values.next ? values.next + (row - values.data) : row);
     vec tile[TILE_TOKENS][4];
 
     UNROLL
@@ -161,7 +168,9 @@ KERNEL void accumulate_tile(int queries, int vectors, bool bf16, float *sums, in
         for (int v = 0; v < vectors; v++)
             tile[q][v] = vec_load(sums + q * values.cols + col + v * LANES);
     }
-    for (int32_t i = 0; i < values.rows; i++, row += values.row_bytes) {
+    for (int32_t i = 0; i < values.rows; i++, row += values.row_bytes, next += values.row_bytes) {
+        for (int line = 0; bf16 && line < vectors * LANES * 2; line += 64)
+            fetch_to_l2(next + line);
         UNROLL
         for (int v = 0; v < vectors; v++) {
             vec value = bf16 ? vec_load_bf16(row + v * LANES * 2) : vec_load(row + v * LANES * 4);
@@ -257,14 +266,24 @@ static uint64_t weigh(uint32_t *weights, const float *values, int32_t count, flo
     return total;
 }
 
+static uint64_t weight_above(const uint32_t *weights, const float *values, int32_t count,
+                             uint64_t rank)
+{
+    uint64_t total = 0;
+
+    for (int32_t i = 0; i < count; i++)
+        total += weights[i] & -(uint32_t)(fb_rank(values[i], i) > rank);
+    return total;
+}
+
 static void filter(float *values, int32_t count, uint64_t last, float best, float sharpness,
                    float least)
 {
     for (int32_t i = 0; i < count; i++) {
-        bool kept = (fb_rank(values[i], i) >= last) &
-                    (fb_sample_exponent(values[i], best, sharpness) >= least);
+        bool ranks = fb_rank(values[i], i) >= last;
+        bool likely = fb_sample_exponent(values[i], best, sharpness) >= least;
 
-        values[i] = kept ? values[i] : -INFINITY;
+        values[i] = ranks && likely ? values[i] : -INFINITY;
     }
 }
 
@@ -306,11 +325,13 @@ const fb_cpu_kernels PATH_NAME(fb_cpu_kernels) = {
     .swiglu = swiglu,
     .decode_fp8 = decode_fp8,
     .decode_fp4 = decode_fp4,
+    .turn_halves = turn_halves,
     .soften = soften,
     .accumulate = accumulate,
     .index_scores = index_scores,
     .any_broken = any_broken,
     .weigh = weigh,
+    .weight_above = weight_above,
     .filter = filter,
     .race = race,
     .partition = partition,

@@ -11,7 +11,7 @@
 #include "backend/cpu/kernels/kernels.h"
 
 #define KERNEL static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
 /* A name that differs in each path's copy of a file. */
 #define PASTE(name, path) name##_##path
@@ -24,6 +24,8 @@ typedef float vec4 __attribute__((vector_size(16)));
 #include "backend/cpu/kernels/vector_avx512.h"
 #elif defined(__AVX2__)
 #include "backend/cpu/kernels/vector_avx2.h"
+#elif defined(FB_CPU_NEON)
+#include "backend/cpu/kernels/vector_neon.h"
 #else
 #include "backend/cpu/kernels/vector_portable.h"
 #endif
@@ -41,6 +43,18 @@ KERNEL void vec_store(void *to, vec value)
     memcpy(to, &value, sizeof value);
 }
 
+/* Fetches may run past the end of an array, so their addresses are numbers. */
+
+KERNEL void fetch_to_l1(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address, 0, 3); // NOLINT(performance-no-int-to-ptr)
+}
+
+KERNEL void fetch_to_l2(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 KERNEL float vec_sum(vec value)
 {
     return vec_sum4(value, value, value, value)[0];
@@ -49,18 +63,15 @@ KERNEL float vec_sum(vec value)
 /* Calls function(n, ...) with n a constant equal to `count`, which is from 1 to TILE_TOKENS. */
 #define WITH_CONSTANT(count, function, ...)                                                        \
     do {                                                                                           \
-        if ((count) == TILE_TOKENS)                                                                \
-            function(TILE_TOKENS, __VA_ARGS__);                                                    \
-        else if ((count) == 1)                                                                     \
-            function(1, __VA_ARGS__);                                                              \
-        else if ((count) == 2 || TILE_TOKENS == 3)                                                 \
-            function(2, __VA_ARGS__);                                                              \
-        else if ((count) == 3)                                                                     \
-            function(3, __VA_ARGS__);                                                              \
-        else if ((count) == 4)                                                                     \
-            function(4, __VA_ARGS__);                                                              \
-        else                                                                                       \
-            function(5, __VA_ARGS__);                                                              \
+        IF_EQUAL(count, 1, function, __VA_ARGS__);                                                 \
+        IF_EQUAL(count, 2, function, __VA_ARGS__);                                                 \
+        IF_EQUAL(count, 3, function, __VA_ARGS__);                                                 \
+        IF_EQUAL(count, 4, function, __VA_ARGS__);                                                 \
+        IF_EQUAL(count, 5, function, __VA_ARGS__);                                                 \
+        IF_EQUAL(count, 6, function, __VA_ARGS__);                                                 \
     } while (0)
+#define IF_EQUAL(count, n, function, ...)                                                          \
+    if ((n) <= TILE_TOKENS && (count) == (n))                                                      \
+    function(n, __VA_ARGS__)
 
-_Static_assert(TILE_TOKENS == 3 || TILE_TOKENS == 6, "WITH_CONSTANT lists the smaller tiles");
+_Static_assert(TILE_TOKENS <= 6, "WITH_CONSTANT lists every tile");

@@ -1,4 +1,4 @@
-/* The vector layer in the compiler's generic vectors, which become SSE2 or NEON. */
+/* The vector layer in the compiler's generic vectors, for any processor. */
 #pragma once
 
 #define LANES 4
