@@ -99,16 +99,27 @@ static numbers or_else(numbers given, numbers otherwise)
     return given.count > 0 ? given : otherwise;
 }
 
+/* One user's drafts need many steps to average out, and a crowd's need few. */
+static int32_t usual_steps(bench_mode mode, const bench_case *c)
+{
+    if (mode == PREFILL || mode == CACHE)
+        return c->context >= LONG_PROMPT ? 1 : 3;
+    if (mode == DRAFTS)
+        return c->batch < 16 ? 12 : 5;
+    if (c->batch >= 64)
+        return 10;
+    return c->load == BENCH_NO_DRAFTS ? 24 : FB_MAX(96 / c->batch, 16);
+}
+
 /* The scheduler of drafts has to learn what steps cost. */
 static void choose_steps(bench_mode mode, bench_case *c)
 {
-    bool prompts = mode == PREFILL || mode == CACHE;
     bool learns = c->load != BENCH_NO_DRAFTS && c->drafts == BENCH_SCHEDULED;
 
     if (c->steps == 0)
-        c->steps = !prompts ? (mode == DRAFTS ? 12 : 24) : c->context > LONG_PROMPT ? 1 : 3;
+        c->steps = usual_steps(mode, c);
     if (c->warmup < 0)
-        c->warmup = prompts ? 1 : learns ? 32 : 3;
+        c->warmup = mode == PREFILL || mode == CACHE ? 1 : learns ? 24 : 2;
 }
 
 static void add_cases(struct argp_state *state, series s, bool needs_drafter)

@@ -70,12 +70,40 @@ static void draw(bench_load load, bench_round *rounds, int32_t count, int32_t ea
         int32_t user = i / each;
         double shift = USER_SPREAD * ((2.0 * user + 1) / users - 1);
 
-        rounds[i].draw = bench_random(state);
         for (int32_t position = 0; position < FB_MAX_DRAFTS; position++)
             rounds[i].confidences[position] = shift + DRAFT_DEVIATION * normal(state);
     }
     for (int32_t position = 0; position < FB_MAX_DRAFTS; position++)
         calibrate(rounds, count, position, survivals[load][position], state);
+}
+
+static double worth(const bench_round *round)
+{
+    return survival_of(round, 1) + survival_of(round, 3) + survival_of(round, 5);
+}
+
+static int compare_worths(const void *a, const void *b)
+{
+    double first = worth(*(bench_round *const *)a), second = worth(*(bench_round *const *)b);
+
+    return (first > second) - (first < second);
+}
+
+/* Rounds that are alike get draws far apart, so that a short run has little luck either way. */
+static bool spread_draws(bench_round *rounds, int32_t count)
+{
+    const double golden = (sqrt(5) - 1) / 2;
+    bench_round **order = calloc(count, sizeof *order);
+
+    if (!order)
+        return false;
+    for (int32_t i = 0; i < count; i++)
+        order[i] = &rounds[i];
+    qsort(order, count, sizeof *order, compare_worths);
+    for (int32_t i = 0; i < count; i++)
+        order[i]->draw = fmod(0.5 + i * golden, 1);
+    free(order);
+    return true;
 }
 
 /* A mixed load is half high and half low: by user, or for one user, by time. */
@@ -89,6 +117,10 @@ bench_round *bench_draw_rounds(bench_load load, bench_user *users, int32_t count
         return NULL;
     draw(load == BENCH_MIXED ? BENCH_HIGH : load, all, first, rounds, &state);
     draw(BENCH_LOW, all + first, total - first, rounds, &state);
+    if (!spread_draws(all, total)) {
+        free(all);
+        return NULL;
+    }
     for (int32_t i = 0; i < count; i++)
         users[i] = (bench_user){.rounds = all + i * rounds, .round_count = rounds};
     return all;

@@ -7,7 +7,11 @@
 #include "base/system.h"
 #include "cli/bench.h"
 
-enum { EXTRA_STEPS = 4 }; /* To start, to profile, and to stop. */
+enum {
+    FEW_USERS = 16,                  /* Their drafts decide how many experts a step hits, */
+    COUNTED_STEPS = 8,               /* so that is counted over this many. */
+    EXTRA_STEPS = COUNTED_STEPS + 4, /* Also to start, to profile, and to stop. */
+};
 
 /* Random tokens close its strings soon, so the masks vary, and never close its array. */
 static const char SCHEMA[] =
@@ -146,8 +150,6 @@ static fb_status report(const crowd *all, const tally *before, const tally *afte
     bench_set(record, "step_ms", seconds * 1000 / c->steps);
     if (c->prompt == 0)
         bench_set(record, "floor_ms", floor.ms);
-    bench_set(record, "experts_hit", fb_model_experts_hit(fb_rig_model(engine)));
-    bench_set(record, "experts_uniform", floor.experts_hit);
     bench_set(record, "tokens_per_s", tokens / seconds);
     if (c->load != BENCH_NO_DRAFTS) {
         double expected = tokens - (after->luck - before->luck);
@@ -161,6 +163,31 @@ static fb_status report(const crowd *all, const tally *before, const tally *afte
     return FB_OK;
 }
 
+/* Each step's experts, beside those of as many independent tokens. */
+static fb_status count_experts(const crowd *all, tally *total, json_t *record, fb_error *err)
+{
+    const bench_case *c = all->c;
+    fb_engine *engine = all->b->engine;
+    bool varies =
+        c->load != BENCH_NO_DRAFTS && c->drafts == BENCH_SCHEDULED && c->batch < FEW_USERS;
+    int32_t steps = varies ? COUNTED_STEPS : 1;
+    double hit = 0, uniform = 0;
+
+    for (int32_t step = 0; step < steps; step++) {
+        fb_floor floor;
+
+        if (step > 0)
+            FB_TRY(run_steps(all, 1, total, err));
+        FB_TRY(fb_model_floor(fb_rig_folder(engine), &(fb_workload){fb_rig_rows(engine), 1, 1, 1},
+                              &floor, err));
+        hit += fb_model_experts_hit(fb_rig_model(engine));
+        uniform += floor.experts_hit;
+    }
+    bench_set(record, "experts_hit", hit / steps);
+    bench_set(record, "experts_uniform", uniform / steps);
+    return FB_OK;
+}
+
 static fb_status run(crowd *all, json_t *record, fb_error *err)
 {
     const bench_case *c = all->c;
@@ -171,6 +198,7 @@ static fb_status run(crowd *all, json_t *record, fb_error *err)
     after = before;
     FB_TRY(run_steps(all, c->steps, &after, err));
     FB_TRY(report(all, &before, &after, record, err));
+    FB_TRY(count_experts(all, &after, record, err));
     if (c->profile) {
         bench_start_profile(all->b);
         FB_TRY(run_steps(all, 1, &after, err));
@@ -236,7 +264,7 @@ fb_status bench_drafts(bench *b, const bench_case *c, fb_error *err)
     int32_t best_drafts = 0;
 
     FB_TRY(measure_and_print(b, c, &scheduled, err));
-    fixed.warmup = FB_MIN(c->warmup, 2);
+    fixed.warmup = 1;
     for (fixed.drafts = 0; fixed.drafts <= fb_engine_info(b->engine)->max_drafts; fixed.drafts++) {
         double rate;
 

@@ -27,6 +27,11 @@ const char *fb_rig_folder(const fb_engine *engine)
     return fb_hub_folder(engine->hub);
 }
 
+int32_t fb_rig_rows(const fb_engine *engine)
+{
+    return engine->scheduler.rows;
+}
+
 void fb_rig_scramble(fb_engine *engine, int64_t pages, int32_t samples)
 {
     const int32_t *blocks = engine->layout.device_blocks;

@@ -24,6 +24,7 @@ void fb_rig_set(fb_engine *engine, const fb_rig *rig);
 fb_backend *fb_rig_backend(fb_engine *engine);
 fb_model *fb_rig_model(fb_engine *engine);
 const char *fb_rig_folder(const fb_engine *engine);
+int32_t fb_rig_rows(const fb_engine *engine); /* Of the latest step. */
 
 /* The calls below need an engine with no work left. */
 

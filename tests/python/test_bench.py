@@ -43,7 +43,7 @@ def test_synthetic_acceptance_is_labelled_and_as_published(bench, load, tokens):
     (result,) = bench("decode", "--context=9", "--batch=3", f"--acceptance={load}", "--drafts=5")
     assert result["synthetic_acceptance"] == load
     assert result["expected_tokens_a_step"] == pytest.approx(tokens, abs=0.005)
-    assert result["tokens_per_s"] == pytest.approx(result["expected_tokens_per_s"], rel=0.2)
+    assert result["tokens_per_s"] == pytest.approx(result["expected_tokens_per_s"], rel=0.03)
 
 
 def test_the_scheduler_is_compared_with_each_length(bench):
