@@ -51,6 +51,7 @@ struct fb_backend {
     void *(*upload)(fb_backend *, void *staged, size_t bytes);
     void (*download)(fb_backend *, void *staged, const void *device, size_t bytes);
     fb_status (*finish)(fb_backend *, fb_error *err);
+    bool (*busy)(fb_backend *); /* Whether `finish` would wait. NULL if it never does. */
 
     /* Copies in any direction, beside the queue and in their own order: no queued operation may use
      * the memory. `transferred` says whether the copy with this ticket, and all before it, are

@@ -13,6 +13,7 @@
 #include "base/system.h"
 #include "engine/engine.h"
 
+#define CACHE_LINE_BYTES 64
 #define TIERS_POLL_NS 100000
 
 /* A span's logit rows: those that score the prompt come first, and then those that choose. */
@@ -125,6 +126,26 @@ static void commit(fb_engine *engine, fb_sample *sample, const fb_span *span, in
     }
 }
 
+/* What follows a step takes several times longer from cold caches, and they go cold in a wait. */
+static void keep_warm(const fb_scheduler *scheduler)
+{
+    for (int32_t i = 0; i < scheduler->span_count; i++) {
+        const fb_sample *sample = fb_sample_of(scheduler->members[i]);
+        const fb_sequence *sequence = &sample->sequence;
+        int32_t page = sequence->computed / FB_PAGE_TOKENS;
+
+        __builtin_prefetch(&scheduler->spans[i]);
+        __builtin_prefetch(&sequence->held.window_end);
+        __builtin_prefetch(&sample->proposal);
+        __builtin_prefetch(sample->job->stop_tokens);
+        __builtin_prefetch(&sequence->tokens[sequence->length]);
+        __builtin_prefetch(&sequence->windows[page]);
+        __builtin_prefetch(&sequence->snapshots[page]);
+        for (int32_t at = 0; at <= page; at += CACHE_LINE_BYTES / sizeof *sequence->pages)
+            __builtin_prefetch(&sequence->pages[at]);
+    }
+}
+
 static fb_status end_step(fb_engine *engine, fb_error *err)
 {
     fb_scheduler *scheduler = &engine->scheduler;
@@ -132,6 +153,8 @@ static fb_status end_step(fb_engine *engine, fb_error *err)
     if (!engine->in_progress)
         return FB_OK;
     engine->in_progress = false;
+    while (engine->backend->busy && engine->backend->busy(engine->backend))
+        keep_warm(scheduler);
     FB_TRY(fb_model_finish(engine->model, err));
     for (int32_t i = 0, row = 0; i < scheduler->span_count;
          row += scheduler->spans[i++].logit_count) {

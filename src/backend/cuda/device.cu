@@ -122,6 +122,11 @@ void download(fb_backend *backend, void *staged, const void *from, size_t bytes)
               "downloading");
 }
 
+bool busy(fb_backend *backend)
+{
+    return cudaStreamQuery(device(backend).stream) == cudaErrorNotReady;
+}
+
 fb_status finish(fb_backend *backend, fb_error *err)
 {
     Device &d = device(backend);
@@ -203,6 +208,7 @@ void fill_table(fb_backend &b)
     b.upload = upload;
     b.download = download;
     b.finish = finish;
+    b.busy = busy;
     b.transfer = transfer;
     b.transferred = transferred;
     b.write = write_tensor;
