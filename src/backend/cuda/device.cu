@@ -117,6 +117,7 @@ void download(fb_backend *backend, void *staged, const void *from, size_t bytes)
 {
     Device &d = device(backend);
 
+    mark_profile(d, "download, and the host");
     if (d.status == FB_OK)
         check(d, cudaMemcpyAsync(staged, from, bytes, cudaMemcpyDeviceToHost, d.stream),
               "downloading");

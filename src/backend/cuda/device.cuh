@@ -152,6 +152,9 @@ void launch(Device &d, const char *name, void (*kernel)(Turn, Params...), const 
     launch_untyped(d, name, reinterpret_cast<const void *>(kernel), grid, pointers);
 }
 
+/* While a profile is being taken, names the time until the next kernel. */
+void mark_profile(Device &, const char *name);
+
 /* The members of fb_backend that have files of their own. */
 const float *make_vector(fb_backend *, const fb_weight *);
 const fb_matrix *make_matrix(fb_backend *, const fb_matrix_spec *);

@@ -33,7 +33,7 @@ void prepare(Device &d, const char *name, const void *kernel)
         check(d, cudaFuncSetAttribute(kernel, attribute, value), name);
 }
 
-__global__ void end_of_profile(Turn turn)
+__global__ void mark(Turn turn)
 {
     turn.wait();
 }
@@ -66,6 +66,12 @@ Turn next_turn(Device &d, const char *name)
     return {d.stamps + d.stamp_names.size() - 1};
 }
 
+void mark_profile(Device &d, const char *name)
+{
+    if (d.profiling)
+        launch(d, name, mark, {1, 1});
+}
+
 /* A kernel's time runs from its own turn to the next kernel's: its share of the critical path, with
  * all overlap left in place. */
 int32_t profile(fb_backend *backend, fb_profile_line *lines, int32_t capacity)
@@ -81,7 +87,7 @@ int32_t profile(fb_backend *backend, fb_profile_line *lines, int32_t capacity)
         d.profiling = true;
         return 0;
     }
-    launch(d, "end", end_of_profile, {1, 1});
+    mark_profile(d, "end");
     d.profiling = false;
     std::vector<uint64_t> stamps(d.stamp_names.size());
     download(d, stamps.data(), d.stamps, stamps.size());
