@@ -38,7 +38,7 @@ typedef struct {
 
 /* mHC: ends one sub-layer by writing its output into the streams, and starts the next by reading
  * from them. Either half may be left out. A write needs the read that began its sub-layer, and
- * a GPU starts on it early: its projection, and that read, must be older than the latest product.
+ * right after the product that makes y, a GPU starts on the rest of its input early.
  */
 #define FB_MIX_STATE 8
 typedef struct {

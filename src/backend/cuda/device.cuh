@@ -29,6 +29,9 @@ struct Device : fb_backend {
     static constexpr int ZEROED_WORDS = 1 << 16;
     uint32_t *zeroed;
 
+    /* The output of the latest kernel in the queue, if that is a product and has no other. */
+    const void *being_multiplied;
+
     fb_status status; /* The first failure, and its message. */
     fb_error error;
 

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(1024)
     size_t first = size_t(blockIdx.x) * op.out.cols;
 
     turn.release();
-    HeldRow held(op.out.cols, [&](int col) {
+    HeldRow held(op.out.cols, [&](int, int col) {
         return Eight::from_e4m3(*reinterpret_cast<const uint2 *>(op.values + first + col)) *
                fb_e8m0_decode(op.scales[(first + col) / 32]);
     });

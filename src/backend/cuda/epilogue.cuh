@@ -51,7 +51,9 @@ struct PerToken {
 /* The slab's row that this thread's d[4j + 2h + i] belongs to. */
 __device__ inline int slab_row(int h)
 {
-    return threadIdx.x / 32 % 4 * 16 + 8 * h + threadIdx.x % 32 / 4;
+    int thread = thread_again();
+
+    return thread / 32 % 4 * 16 + 8 * h + thread % 32 / 4;
 }
 
 __device__ inline float gated(float gate, float up, float limit, float weight)

@@ -2,7 +2,7 @@
  *
  * Shapes  A tile is 256 packed rows of one expert by a piece of its slots, over all of K.
  * Launch  Persistent blocks of two warpgroups, which expand nibbles to E4M3 in registers and feed
- *         them to the tensor cores as A, and a warp that fills the ring. Each tile takes the
+ *         them to the tensor cores as A, and a third that fills the ring. Each tile takes the
  *         narrowest N that holds its piece.
  * Order   Each sum runs through K in one accumulator, in SlotRows' order, whatever N is.
  * Bound   Memory up to about 110 rows an expert, then the tensor cores.
@@ -11,12 +11,15 @@
 
 #include "backend/cuda/epilogue.cuh"
 #include "backend/cuda/ring.cuh"
-#include "backend/cuda/tuning.cuh"
 
 namespace fb
 {
 namespace
 {
+
+/* Narrow tiles leave room for a longer ring. */
+constexpr int NARROW = 16, WIDE = 160;
+constexpr Pace PACE = {2, 3, 0, 0};
 
 template <int WIDTH>
 struct Shared {
@@ -47,7 +50,7 @@ struct Cursor {
     const BankProduct &p;
     Shared<WIDTH> &shared;
     Tiles tiles;
-    int block;
+    int block = 0;
     uint32_t row_bytes;
     const uint8_t *weights, *rows;
     Keep keep;
@@ -65,7 +68,6 @@ struct Cursor {
         Piece piece = p.routing.pieces[tiles.index / p.bank.tiles];
         size_t tile = size_t(piece.expert) * p.bank.tiles + tiles.index % p.bank.tiles;
 
-        block = 0;
         row_bytes = ceil_div(piece.count, 8) * 8 * BLOCK_BYTES;
         weights = p.bank.blocks + tile * p.bank.k_blocks * Bank::STAGE_BYTES;
         rows = p.in.values + size_t(piece.first_slot) * BLOCK_BYTES;
@@ -79,32 +81,35 @@ struct Cursor {
 
     __device__ void next()
     {
-        weights += Bank::STAGE_BYTES;
-        rows += size_t(p.in.capacity) * BLOCK_BYTES;
         if (++block == p.bank.k_blocks) {
+            block = 0;
             tiles.index += tiles.step;
             enter();
         }
     }
 
-    __device__ uint32_t bytes() const
-    {
-        return Bank::STAGE_BYTES + row_bytes;
-    }
-
     __device__ void fetch_weights(int stage, Barrier &full) const
     {
-        copy_bulk(shared_address(shared.weights[stage]), weights, Bank::STAGE_BYTES, full, keep);
+        full.arrive_expecting(Bank::STAGE_BYTES);
+        copy_bulk(shared_address(shared.weights[stage]), block_weights(), Bank::STAGE_BYTES, full,
+                  keep);
+    }
+
+    __device__ const uint8_t *block_weights() const
+    {
+        return weights + block * Bank::STAGE_BYTES;
     }
 
     __device__ void prefetch_weights() const
     {
-        prefetch_to_l2(weights, Bank::STAGE_BYTES);
+        prefetch_to_l2(block_weights(), Bank::STAGE_BYTES, keep);
     }
 
     __device__ void fetch_rows(int stage, Barrier &full) const
     {
-        copy_bulk(shared_address(shared.rows[stage]), rows, row_bytes, full);
+        full.arrive_expecting(row_bytes);
+        copy_bulk(shared_address(shared.rows[stage]),
+                  rows + size_t(block) * p.in.capacity * BLOCK_BYTES, row_bytes, full);
     }
 };
 
@@ -186,6 +191,7 @@ template <int N, int WIDTH>
 __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &shared, Ring &ring,
                                          Turntable &table, Piece piece, int tile)
 {
+    constexpr int EARLY_WIDTH = 128;
     const Bank &bank = p.bank;
     int first_slab = tile * 4 + threadIdx.x / 128 * 2;
     const float *scales =
@@ -193,7 +199,7 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
     float d[2][N / 2] = {};
 
     /* Narrow tiles have the registers to ask for these early, and the most to gain by it. */
-    if constexpr (N > 64)
+    if constexpr (N > EARLY_WIDTH)
         accumulate<N>(d, shared, ring, bank.k_blocks);
     float scale[2][2] = {{scales[slab_row(0)], scales[slab_row(1)]},
                          {scales[SLAB_ROWS + slab_row(0)], scales[SLAB_ROWS + slab_row(1)]}};
@@ -201,7 +207,7 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
     PerToken<N> weight(piece.count,
                        [&](int i) { return p.routing.weight_of_slot[piece.first_slot + i]; });
     PerToken<N, int> out_row(piece.count, [&](int i) { return p.out_rows[piece.first_slot + i]; });
-    if constexpr (N <= 64)
+    if constexpr (N <= EARLY_WIDTH)
         accumulate<N>(d, shared, ring, bank.k_blocks);
 
 #pragma unroll
@@ -240,33 +246,29 @@ __device__ __forceinline__ void run_narrowest(const BankProduct &p, Shared<WIDTH
     run_tile<N>(p, shared, ring, table, piece, tile);
 }
 
-/* The widest tiles need the registers of a third warpgroup, most of which is idle. */
-template <int WIDTH>
-constexpr int THREADS = WIDTH > 64 ? 384 : 288;
+constexpr int THREADS = 3 * 128;
 
 template <int WIDTH>
-__global__ void __launch_bounds__(THREADS<WIDTH>, 1)
+__global__ void __launch_bounds__(THREADS, 1)
     multiply_bank(Turn turn, const __grid_constant__ BankProduct p)
 {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
-    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES};
+    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES, false};
     int warp = warp_index();
 
-    shared.barriers.init(8);
+    shared.barriers.init(ring.stages, 8, false);
     if (warp >= 8) {
-        if constexpr (WIDTH > 64)
+        if constexpr (WIDTH == WIDE)
             give_registers<40>();
-        if (warp == 8 && elect_one())
-            fill(turn, ring, Cursor<WIDTH>(p, shared), p.ahead);
+        fill(turn, ring, Cursor<WIDTH>(p, shared), Pace{PACE});
     } else {
-        if constexpr (WIDTH > 64)
+        if constexpr (WIDTH == WIDE)
             take_registers<232>();
         Turntable table = {shared.tables[warp / 4], 1 + warp / 4};
         Tiles tiles(p);
 
         turn.wait();
-        turn.release();
         for (; tiles.index < tiles.end; tiles.index += tiles.step) {
             Piece piece = p.routing.pieces[tiles.index / p.bank.tiles];
 
@@ -309,26 +311,20 @@ __global__ void redo_outliers(Turn turn, const __grid_constant__ BankProduct p)
 template <int WIDTH>
 void launch_width(Device &d, const char *name, const BankProduct &p)
 {
-    launch(d, name, multiply_bank<WIDTH>, {d.sm_count, THREADS<WIDTH>, sizeof(Shared<WIDTH>)}, p);
+    launch(d, name, multiply_bank<WIDTH>, {d.sm_count, THREADS, sizeof(Shared<WIDTH>)}, p);
 }
 
 } // namespace
 
-int expert_tile_width(int rows, int top, int experts)
+int expert_tile_width(int rows)
 {
-    if (tuning("EW", 0))
-        return tuning("EW", 0);
-    return rows <= 32 ? 16 : rows * top <= 36 * experts ? 64 : 160;
+    return rows <= NARROW ? NARROW : WIDE;
 }
 
 void run_bank(Device &d, const char *name, const BankProduct &p)
 {
-    if (p.routing.width == 16)
-        launch_width<16>(d, name, p);
-    else if (p.routing.width == 64)
-        launch_width<64>(d, name, p);
-    else
-        launch_width<160>(d, name, p);
+    (p.routing.width == NARROW ? launch_width<NARROW> : launch_width<WIDE>)(d, name, p);
+    d.being_multiplied = p.out;
     launch(d, "expert outliers", redo_outliers, {p.bank.outlier_count, 256}, p);
 }
 

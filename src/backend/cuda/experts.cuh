@@ -77,11 +77,10 @@ struct BankProduct {
     bf16 *out;
     const int *out_rows; /* By slot. */
     float limit;
-    int ahead;
 };
 
-/* The width of tile that suits this many pairs. Any width gives the same bits. */
-int expert_tile_width(int rows, int top, int experts);
+/* The width of tile that suits this many rows. Any width gives the same bits. */
+int expert_tile_width(int rows);
 
 void run_bank(Device &, const char *name, const BankProduct &);
 

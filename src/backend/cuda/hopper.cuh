@@ -29,6 +29,30 @@ __device__ inline bool elect_one()
     return elected;
 }
 
+/* The same place in the shared memory of the cluster's block `rank`. */
+__device__ inline uint32_t address_in_block(const void *pointer, int rank)
+{
+    uint32_t address;
+
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(pointer)), "r"(rank));
+    return address;
+}
+
+/* The two halves of a barrier among all of a cluster's threads that have not ended. It orders no
+ * memory accesses but the init of barriers. */
+__device__ inline void cluster_arrive()
+{
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::
+                     : "memory");
+}
+
+__device__ inline void cluster_wait()
+{
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
 /* A barrier in shared memory. A phase ends when all its arrivals and expected bytes have come. */
 struct Barrier {
     uint64_t word;
@@ -45,12 +69,40 @@ struct Barrier {
                      : "memory");
     }
 
+    __device__ void arrive_in_block(int rank)
+    {
+        asm volatile(
+            "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
+            : "memory");
+    }
+
     __device__ void arrive_expecting(uint32_t bytes)
     {
         asm volatile(
             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
             "r"(bytes)
             : "memory");
+    }
+
+    __device__ bool has_ended(uint32_t parity)
+    {
+        uint32_t ended;
+
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; "
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return ended;
+    }
+
+    /* Returns whether the phase ended in time. */
+    __device__ bool wait_for(uint32_t parity, uint32_t cycles)
+    {
+        for (uint32_t start = clock(); !has_ended(parity);)
+            if (uint32_t(clock()) - start > cycles)
+                return false;
+        return true;
     }
 
     /* Returns once the phase of this parity has ended. A new barrier lets parity 1 through. */
@@ -93,14 +145,35 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap &map, int column,
                  : "memory");
 }
 
+/* To the same place, and the same barrier, in both blocks of a cluster. */
+__device__ inline void copy_box_to_pair(uint32_t to, const CUtensorMap &map, int column, int row,
+                                        Barrier &done)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(uint16_t(3))
+                 : "memory");
+}
+
+/* Writes 16 bytes to the cluster's block `rank`, and counts them on its barrier. */
+__device__ inline void send(float4 *to, float4 value, Barrier &done, int rank)
+{
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, "
+                 "%4}, [%5];" ::"r"(address_in_block(to, rank)),
+                 "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+                 "r"(address_in_block(&done, rank))
+                 : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap &map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-__device__ inline void prefetch_to_l2(const void *from, uint32_t bytes)
+__device__ inline void prefetch_to_l2(const void *from, uint32_t bytes, Keep keep = Keep::NORMALLY)
 {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(uint64_t(keep)));
 }
 
 /* A barrier among some of a block's warps. Id 0 is __syncthreads'. */

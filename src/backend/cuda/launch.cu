@@ -53,6 +53,7 @@ void launch_untyped(Device &d, const char *name, const void *kernel, const Grid 
         attributes[1].val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
         config.numAttrs = 2;
     }
+    d.being_multiplied = nullptr;
     prepare(d, name, kernel);
     d.after_product = false;
     check(d, cudaLaunchKernelExC(&config, kernel, args), name);

@@ -1,10 +1,11 @@
 /* mHC: writes a sub-layer's output into the streams, and reads the next one's input from them.
  *
- * Launch  A block takes up to a row for each of its warps, which first works out that row's
- *         coefficients. Then the rows go by in turn, a thread having eight channels of every
- * stream. Coefficients and streams are read before the wait: they are older than the product that
- *         made y.
- * Order   Terms, segments and streams are each added in ascending order; norms by reduce_block.
+ * Launch  A thread has eight channels of every stream. A block takes up to a row for each of its
+ *         warps, which first works out that row's coefficients; then the rows go by in turn. Few
+ *         rows are each SPREAD over a cluster instead. Right after the product that makes y, all
+ *         but y is read before the wait.
+ * Order   Terms, segments and streams are each added in ascending order. A norm sums a thread's
+ *         channels, then a warp's lanes, then the warps.
  * Bound   Memory: the streams are read and written once.
  */
 #include "backend/cuda/device.cuh"
@@ -16,7 +17,8 @@ namespace fb
 namespace
 {
 
-constexpr int MAX_THREADS = 896, MAX_DIM = MAX_THREADS * 8;
+constexpr int MAX_WARPS = 24, MAX_DIM = MAX_WARPS * 32 * 8, SPREAD_WARPS = 4;
+constexpr int SPREAD_BLOCKS_AN_SM = 4;
 constexpr int INVERSE_RMS = FB_STREAMS; /* Its place in the state, after `pre`. */
 
 struct Coefficients {
@@ -68,6 +70,7 @@ __device__ inline uint4 add_terms(const bf16 *y, int cols, int dim)
     if (cols == dim)
         return *reinterpret_cast<const uint4 *>(y);
     Eight total = {};
+#pragma unroll 1
     for (int first = 0; first < cols; first += IN_FLIGHT * dim) {
         uint4 terms[IN_FLIGHT] = {};
 
@@ -100,12 +103,44 @@ __device__ inline void write_pair(uint32_t y, const Coefficients &c, uint32_t &x
     x1 = stream(c.post.y, c.into[1]);
     x2 = stream(c.post.z, c.into[2]);
     x3 = stream(c.post.w, c.into[3]);
+    /* One pair at a time fits the registers. */
+    asm volatile("" : "+r"(x0), "+r"(x1), "+r"(x2), "+r"(x3));
 }
 
-__device__ inline void read_streams(const fb_mix_op &op, int row, int dim, float4 pre,
-                                    const uint4 (&x)[FB_STREAMS])
+/* reduce_block<2, 1> over a cluster, in the order of one block with all its warps. */
+struct ClusterTotals {
+    float4 of_warp[32];
+    Barrier arrived;
+
+    __device__ void init()
+    {
+        if (threadIdx.x == 0) {
+            arrived.init(1);
+            arrived.arrive_expecting(gridDim.y * SPREAD_WARPS * sizeof(float4));
+        }
+        cluster_arrive();
+        cluster_wait();
+    }
+
+    __device__ void reduce(float (&values)[3])
+    {
+        int lane = threadIdx.x % 32;
+        float4 own = {warp_sum(values[0]), warp_sum(values[1]), warp_max_magnitude(values[2]), 0};
+
+        if (lane < gridDim.y)
+            send(&of_warp[blockIdx.y * SPREAD_WARPS + threadIdx.x / 32], own, arrived, lane);
+        arrived.wait(0);
+        float4 theirs = lane < gridDim.y * SPREAD_WARPS ? of_warp[lane] : float4{};
+        values[0] = warp_sum(theirs.x);
+        values[1] = warp_sum(theirs.y);
+        values[2] = warp_max_magnitude(theirs.z);
+    }
+};
+
+template <bool SPREAD>
+__device__ inline void read_streams(const fb_mix_op &op, int row, int col, int dim, float4 pre,
+                                    const uint4 (&x)[FB_STREAMS], ClusterTotals &cluster)
 {
-    int col = 8 * threadIdx.x;
     float totals[3] = {}; /* The streams' squares, h's, and the largest weighted magnitude. */
     Eight h = {};
 
@@ -122,7 +157,10 @@ __device__ inline void read_streams(const fb_mix_op &op, int row, int dim, float
         h = h * Eight::load(op.norm + col);
         totals[2] = h.largest();
     }
-    reduce_block<2, 1>(totals);
+    if constexpr (SPREAD)
+        cluster.reduce(totals);
+    else
+        reduce_block<2, 1>(totals);
     if (col >= dim)
         return;
 
@@ -132,55 +170,66 @@ __device__ inline void read_streams(const fb_mix_op &op, int row, int dim, float
         h.store(row_of<bf16>(op.x, row) + col);
     if (op.x_q8.data)
         HeldRow::store_eight_q8(op.x_q8, row, col, h, q8_scale(bf(totals[2] * by)));
-    if (threadIdx.x == 0)
+    if (col == 0)
         row_of<float>(op.state, row)[INVERSE_RMS] =
             inverse_rms(totals[0], op.streams.cols, op.norm_eps);
 }
 
-__global__ void __launch_bounds__(MAX_THREADS)
-    mix_streams(Turn turn, const __grid_constant__ fb_mix_op op)
+__device__ inline void prefetch_row(const fb_mix_op &op, int row)
 {
-    __shared__ Coefficients coefficients[32];
-    int dim = op.streams.cols / FB_STREAMS, col = 8 * threadIdx.x, warp = threadIdx.x / 32;
+    prefetch_to_l2(row_of<bf16>(op.streams, row), 2 * op.streams.cols);
+    if (op.y.data)
+        prefetch_to_l2(row_of<bf16>(op.y, row), 2 * op.y.cols);
+}
+
+template <bool SPREAD>
+__global__ void __maxnreg__(SPREAD ? 96 : 80)
+    mix_streams(Turn turn, const __grid_constant__ fb_mix_op op, bool early)
+{
+    __shared__ Coefficients coefficients[SPREAD ? 1 : MAX_WARPS];
+    __shared__ ClusterTotals cluster;
+    int dim = op.streams.cols / FB_STREAMS,
+        col = 8 * (SPREAD * blockIdx.y * SPREAD_WARPS * 32 + threadIdx.x);
+    int warp = threadIdx.x / 32;
     bool writing = op.y.data, inside = col < dim;
+    auto pre_of = [&](int row) { return reinterpret_cast<float4 *>(row_of<float>(op.state, row)); };
     Coefficients *c = coefficients;
 
     turn.release();
-    if (!writing)
-        turn.wait();
+    if constexpr (SPREAD)
+        cluster.init();
     if (inside && op.norm)
         asm volatile("prefetch.global.L1 [%0];" ::"l"(op.norm + col));
-    if (threadIdx.x == 0)
-        prefetch_to_l2(row_of<bf16>(op.streams, blockIdx.x), 2 * op.streams.cols);
+    if (!early)
+        turn.wait();
+    if (!SPREAD && threadIdx.x == blockDim.x - 1)
+        prefetch_row(op, blockIdx.x);
     if (int row = blockIdx.x + warp * gridDim.x; row < op.rows) {
         if (writing)
             find_coefficients(op, row, c[warp]);
         else if (threadIdx.x % 32 == 0)
-            c[warp].pre = op.first ? float4{1, 0, 0, 0}
-                                   : *reinterpret_cast<float4 *>(row_of<float>(op.state, row));
+            c[warp].pre = op.first ? float4{1, 0, 0, 0} : *pre_of(row);
     }
 
-    for (int row = blockIdx.x; row < op.rows; row += gridDim.x, c++) {
+#pragma unroll 1
+    for (int row = blockIdx.x; row < op.rows; row += SPREAD ? op.rows : gridDim.x, c++) {
         bf16 *streams = row_of<bf16>(op.streams, row) + col;
         uint4 x[FB_STREAMS] = {}, y = {};
 
-        if (int next = row + gridDim.x; threadIdx.x == 0 && next < op.rows) {
-            prefetch_to_l2(row_of<bf16>(op.streams, next), 2 * op.streams.cols);
-            if (writing)
-                prefetch_to_l2(row_of<bf16>(op.y, next), 2 * op.y.cols);
-        }
 #pragma unroll
         for (int i = 0; i < FB_STREAMS; i++)
             if (inside)
                 x[i] = *reinterpret_cast<uint4 *>(streams + i * dim);
-        if (writing && c == coefficients)
+        if (early && c == coefficients)
             turn.wait();
         if (writing && inside)
             y = add_terms(row_of<bf16>(op.y, row) + col, op.y.cols, dim);
         __syncthreads();
 
-        if (threadIdx.x == 0)
-            *reinterpret_cast<float4 *>(row_of<float>(op.state, row)) = c->pre;
+        if (!SPREAD && threadIdx.x == 0 && row + gridDim.x < op.rows)
+            prefetch_row(op, row + gridDim.x);
+        if (col == 0 && (writing || op.first))
+            *pre_of(row) = c->pre;
         if (writing && inside) {
             write_pair(y.x, *c, x[0].x, x[1].x, x[2].x, x[3].x);
             write_pair(y.y, *c, x[0].y, x[1].y, x[2].y, x[3].y);
@@ -191,7 +240,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
                 *reinterpret_cast<uint4 *>(streams + i * dim) = x[i];
         }
         if (op.norm)
-            read_streams(op, row, dim, c->pre, x);
+            read_streams<SPREAD>(op, row, col, dim, c->pre, x, cluster);
     }
 }
 
@@ -201,12 +250,18 @@ void mix(fb_backend *backend, const fb_mix_op *op)
 {
     Device &d = device(backend);
     int dim = op->streams.cols / FB_STREAMS, warps = ceil_div(dim, 256);
+    int spread = ceil_div(warps, SPREAD_WARPS), waves = ceil_div(op->rows, warps * d.sm_count);
+    const char *name = op->y.cols > dim ? "mix experts" : "mix";
+    bool early = op->y.data && op->y.data == d.being_multiplied;
 
     if (dim > MAX_DIM)
-        return fail(d, FB_INVALID, "CUDA needs a hidden_size of at most %d, not %d", MAX_DIM, dim);
-    int waves = ceil_div(op->rows, warps * d.sm_count);
-    launch(d, op->y.cols > dim ? "mix experts" : "mix", mix_streams,
-           {std::min(op->rows, waves * d.sm_count), 32 * warps}, *op);
+        fail(d, FB_INVALID, "CUDA needs a hidden_size of at most %d, not %d", MAX_DIM, dim);
+    else if (spread > 1 && op->rows * spread <= SPREAD_BLOCKS_AN_SM * d.sm_count)
+        launch(d, name, mix_streams<true>,
+               {dim3(op->rows, spread), 32 * SPREAD_WARPS, 0, dim3(1, spread)}, *op, early);
+    else
+        launch(d, name, mix_streams<false>, {std::min(op->rows, waves * d.sm_count), 32 * warps},
+               *op, early);
 }
 
 } // namespace fb

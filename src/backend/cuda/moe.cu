@@ -1,13 +1,12 @@
 /* The mixture of experts around its products: routing, sorting rows by expert, and quantising.
  *
- * Launch  One block a row, or a pair.
+ * Launch  One block a row, or a pair; routing takes one warp a row.
  * Order   Atomics decide which of an expert's slots a row gets, which cannot change its bits.
  * Bound   Memory, and at few rows latency, which the products spend fetching weights.
  */
 #include "backend/cuda/experts.cuh"
 #include "backend/cuda/products.cuh"
 #include "backend/cuda/row.cuh"
-#include "backend/cuda/tuning.cuh"
 
 namespace fb
 {
@@ -15,6 +14,9 @@ namespace
 {
 
 constexpr int MAX_EXPERTS = 512, MAX_TOP = 32;
+
+/* Up to this many rows, each block of `dispatch` routes them all, which saves a kernel. */
+constexpr int FEW_ROWS = 16;
 
 struct Step {
     fb_moe_op op;
@@ -34,72 +36,97 @@ __device__ uint32_t ordered(float value)
     return max(bits & 0x80000000 ? ~bits : bits | 0x80000000, 1u);
 }
 
-/* One warp picks the best keys. Lane k ends with the k-th chosen expert, in ascending order. */
-__device__ int choose(const uint32_t *keys, int experts, int top)
+struct Choice {
+    int expert;
+    float weight;
+};
+
+/* One warp routes a row, with up to RUNS experts a lane. Lane k ends with the k-th choice, by
+ * ascending expert, and writes it to the operation's outputs if it is the row's `owner`. */
+template <int RUNS>
+__device__ inline Choice choose(const Step &s, int row, const float (&bias)[RUNS], bool owner)
 {
-    int lane = threadIdx.x % 32, mine = INT32_MAX;
-    uint32_t taken = 0;
+    const fb_moe_op &op = s.op;
+    int lane = threadIdx.x % 32;
+    const float *logits = row_of<float>(op.logits, row) + lane;
+    float scores[RUNS] = {};
+    uint32_t keys[RUNS];
 
-    for (int pick = 0; pick < top; pick++) {
-        uint32_t best = 0, best_at = 0;
+#pragma unroll RUNS> 2 ? 3 : 5
+    for (int first = 0; first < op.logits.cols; first += s.experts)
+#pragma unroll
+        for (int run = 0; run < RUNS; run++)
+            scores[run] += 32 * run + lane < s.experts ? logits[first + 32 * run] : 0;
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+        scores[run] = sqrtf(scores[run] > 20 ? scores[run] : log1pf(expf(scores[run])));
+        keys[run] = 32 * run + lane < s.experts ? ordered(scores[run] + bias[run]) : 0;
+    }
 
-        for (int at = 0; 32 * at + lane < experts; at++) {
-            uint32_t key = taken >> at & 1 ? 0 : keys[32 * at + lane];
+    Choice picked = {MAX_EXPERTS, 0};
+    for (int pick = 0; pick < op.top; pick++) {
+        uint32_t best = 0, best_run = 0;
+        float score = 0;
 
-            if (key > best)
-                best = key, best_at = at;
-        }
+#pragma unroll
+        for (int run = 0; run < RUNS; run++)
+            if (keys[run] > best)
+                best = keys[run], best_run = run, score = scores[run];
         bool leading = best == __reduce_max_sync(ALL_LANES, best);
-        int expert = __reduce_min_sync(ALL_LANES, leading ? 32 * best_at + lane : MAX_EXPERTS);
+        int expert = __reduce_min_sync(ALL_LANES, leading ? 32 * best_run + lane : MAX_EXPERTS);
 
-        if (expert % 32 == lane)
-            taken |= 1u << expert / 32;
+        score = __shfl_sync(ALL_LANES, score, expert % 32);
         if (lane == pick)
-            mine = expert;
+            picked = {expert, score};
+#pragma unroll
+        for (int run = 0; run < RUNS; run++)
+            keys[run] = 32 * run + lane == expert ? 0 : keys[run];
     }
-    int sorted = 0;
-    for (int pick = 0; pick < top; pick++) {
-        int expert = __shfl_sync(ALL_LANES, mine, pick);
 
-        if (lane == __popc(__ballot_sync(ALL_LANES, mine < expert)))
-            sorted = expert;
+    int source = lane;
+#pragma unroll 6
+    for (int pick = 0; pick < op.top; pick++) {
+        int expert = __shfl_sync(ALL_LANES, picked.expert, pick);
+
+        if (lane == __popc(__ballot_sync(ALL_LANES, picked.expert < expert)))
+            source = pick;
     }
-    return sorted;
+    float score = __shfl_sync(ALL_LANES, picked.weight, source);
+    Choice choice = {__shfl_sync(ALL_LANES, picked.expert, source),
+                     op.scale * (score / (warp_sum(score) + 1e-20f))};
+    if (owner && lane < op.top) {
+        row_of<int>(op.chosen, row)[lane] = choice.expert;
+        row_of<float>(op.weights, row)[lane] = choice.weight;
+    }
+    return choice;
 }
 
-/* Also quantises the shared expert's hidden row, which has the same moment in the layer. */
-__global__ void __launch_bounds__(1024) route(Turn turn, const __grid_constant__ Step s)
+template <int RUNS>
+__device__ inline void load_bias(const Step &s, int row, float (&bias)[RUNS])
 {
-    __shared__ float scores[MAX_EXPERTS];
-    __shared__ uint32_t keys[MAX_EXPERTS];
     const fb_moe_op &op = s.op;
-    int row = blockIdx.x, lane = threadIdx.x, expert = threadIdx.x;
-    const float *biases = op.in_image && op.in_image[row] ? op.image_bias : op.bias;
-    float bias = expert < s.experts ? biases[expert] : 0;
+    const float *all = op.in_image && op.in_image[min(row, op.rows - 1)] ? op.image_bias : op.bias;
+
+#pragma unroll
+    for (int run = 0; run < RUNS; run++)
+        bias[run] = all[min(32 * run + int(threadIdx.x % 32), s.experts - 1)];
+}
+
+/* Leaves each pair's rank among its expert's in slot_of_pair. */
+template <int RUNS>
+__global__ void route(Turn turn, const __grid_constant__ Step s)
+{
+    int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
+    float bias[RUNS];
 
     turn.release();
+    load_bias(s, row, bias);
     turn.wait();
-    auto shared_hidden = HeldRow::load(op.shared_hidden.cols, row_of<bf16>(op.shared_hidden, row));
-    if (expert < s.experts) {
-        float logit = 0;
-
-#pragma unroll 5
-        for (int at = expert; at < op.logits.cols; at += s.experts)
-            logit += row_of<float>(op.logits, row)[at];
-        scores[expert] = sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
-        keys[expert] = ordered(scores[expert] + bias);
-    }
-    shared_hidden.store_q8(s.shared_q8, row, shared_hidden.scale()); /* A barrier too. */
-    if (threadIdx.x >= 32)
+    if (row >= s.op.rows)
         return;
-
-    int chosen = choose(keys, s.experts, op.top);
-    float score = lane < op.top ? scores[chosen] : 0, total = warp_sum(score);
-    if (lane < op.top) {
-        s.routing.slot_of_pair[row * op.top + lane] = atomicAdd(&s.counts[chosen], 1);
-        row_of<int>(op.chosen, row)[lane] = chosen;
-        row_of<float>(op.weights, row)[lane] = op.scale * (score / (total + 1e-20f));
-    }
+    Choice choice = choose(s, row, bias, true);
+    if (lane < s.op.top)
+        s.routing.slot_of_pair[row * s.op.top + lane] = atomicAdd(&s.counts[choice.expert], 1);
 }
 
 __host__ __device__ int padded(int count)
@@ -111,6 +138,7 @@ __device__ int sum_before(int value)
 {
     int sum = value;
 
+#pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
         int below = __shfl_up_sync(ALL_LANES, sum, distance);
 
@@ -120,14 +148,15 @@ __device__ int sum_before(int value)
 }
 
 /* One warp cuts each expert's slots into pieces of nearly equal size. */
-__device__ void list_pieces(const Step &s, const int *counts)
+template <typename Count>
+__device__ void list_pieces(const Step &s, Count count_of)
 {
     const Routing &routing = s.routing;
     int slots = 0, listed = 0;
 
     for (int expert = threadIdx.x; expert < ceil_div(s.experts, 32) * 32; expert += 32) {
-        int count = expert < s.experts ? counts[expert] : 0;
-        int pieces = ceil_div(count, routing.width);
+        int count = expert < s.experts ? count_of(expert) : 0;
+        int pieces = count <= routing.width ? count > 0 : ceil_div(count, routing.width);
         int slot = slots + sum_before(padded(count)), piece = listed + sum_before(pieces);
 
         slots = __shfl_sync(ALL_LANES, slot + padded(count), 31);
@@ -135,7 +164,7 @@ __device__ void list_pieces(const Step &s, const int *counts)
         if (expert < s.experts)
             routing.expert_slots[expert] = {slot, count};
         for (int left = pieces; left > 0; left--) {
-            int size = min(ceil_div(count, 16 * left) * 16, count);
+            int size = left == 1 ? count : ceil_div(count, 16 * left) * 16;
 
             routing.pieces[piece++] = {expert, slot, size, pieces == 1};
             slot += size;
@@ -143,6 +172,23 @@ __device__ void list_pieces(const Step &s, const int *counts)
         }
     }
     *routing.piece_count = listed;
+}
+
+/* The whole warp asks, each lane for the first slot of its own expert. */
+template <typename Count>
+__device__ int first_slot(const Step &s, Count count_of, int wanted)
+{
+    int slots = 0, found = 0;
+
+    for (int first = 0; first < s.experts; first += 32) {
+        int expert = first + threadIdx.x % 32,
+            size = expert < s.experts ? padded(count_of(expert)) : 0;
+        int slot = slots + sum_before(size), theirs = __shfl_sync(ALL_LANES, slot, wanted % 32);
+
+        found = wanted >= first ? theirs : found;
+        slots = __shfl_sync(ALL_LANES, slot + size, 31);
+    }
+    return found;
 }
 
 /* Lanes four apart hold neighbouring words of SlotRows. After this swap, a lane's eight bytes lie
@@ -160,58 +206,86 @@ __device__ void store_in_slot(const SlotRows &rows, int slot, int col, uint2 swa
     *reinterpret_cast<uint2 *>(rows.at(slot, col & 32 ? col - 32 + 4 : col)) = swapped;
 }
 
-/* Copies each row to its slots. One more block lists the pieces. */
-__global__ void __launch_bounds__(1024) dispatch(Turn turn, const __grid_constant__ Step s)
+/* Copies each row to its slots, and quantises the shared expert's hidden row. One more block lists
+ * the pieces. RUNS is `route`'s if the rows are few and that has not run; otherwise 0. */
+template <int RUNS>
+__global__ void __launch_bounds__(32 * FEW_ROWS, 1)
+    dispatch(Turn turn, const __grid_constant__ Step s)
 {
-    __shared__ int counts[MAX_EXPERTS], slots[MAX_TOP];
+    __shared__ uint32_t
+        takers[MAX_EXPERTS]; /* How many rows an expert has; if they are few, which. */
+    __shared__ int slots[MAX_TOP];
     const fb_moe_op &op = s.op;
-    int row = max(int(blockIdx.x) - 1, 0), lane = threadIdx.x % 32;
-    uint2 codes[HeldRow::RUNS];
+    int row = min(int(blockIdx.x), op.rows - 1), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    int pair = row * op.top + min(lane, op.top - 1), slot = 0;
+    auto count_of = [&](int expert) { return RUNS ? __popc(takers[expert]) : int(takers[expert]); };
+    float bias[RUNS ? RUNS : 1];
+    uint2 codes[HeldRow::RUNS] = {};
+    Choice choice = {};
 
     turn.release();
+    if constexpr (RUNS > 0) {
+        load_bias(s, warp, bias);
+        for (int expert = threadIdx.x; expert < s.experts; expert += blockDim.x)
+            takers[expert] = 0;
+        __syncthreads();
+    }
     turn.wait();
-    int chosen = lane < op.top ? row_of<int>(op.chosen, row)[lane] : 0;
-    int pair = row * op.top + min(lane, op.top - 1), slot = s.routing.slot_of_pair[pair];
-    float weight = row_of<float>(op.weights, row)[min(lane, op.top - 1)], scale = op.in.scales[row];
+    float scale = op.in.scales[row];
+    uint4 shared_words[HeldRow::RUNS] = {};
 #pragma unroll
-    for (int run = 0; run < HeldRow::RUNS; run++)
-        codes[run] = *reinterpret_cast<uint2 *>(row_of<uint8_t>(op.in, row) +
-                                                min(HeldRow::column(run), op.in.cols - 8));
-    for (int expert = threadIdx.x; expert < s.experts; expert += blockDim.x)
-        counts[expert] = s.counts[expert];
-    __syncthreads();
-    if (blockIdx.x == 0) {
-        if (threadIdx.x < 32)
-            list_pieces(s, counts);
+    for (int run = 0; run < HeldRow::RUNS; run++) {
+        int col = HeldRow::column(run);
+
+        if (col < op.in.cols)
+            codes[run] = *reinterpret_cast<uint2 *>(row_of<uint8_t>(op.in, row) + col);
+        if (col < op.shared_hidden.cols)
+            shared_words[run] =
+                *reinterpret_cast<uint4 *>(row_of<bf16>(op.shared_hidden, row) + col);
+    }
+    if constexpr (RUNS > 0) {
+        if (warp < op.rows) {
+            choice = choose(s, warp, bias, warp == blockIdx.x);
+            if (lane < op.top)
+                atomicOr(&takers[choice.expert], 1u << warp);
+        }
+    } else {
+        if (warp == 0 && blockIdx.x < op.rows) {
+            choice = {row_of<int>(op.chosen, row)[pair - row * op.top],
+                      row_of<float>(op.weights, row)[pair - row * op.top]};
+            slot = s.routing.slot_of_pair[pair];
+        }
+        for (int expert = threadIdx.x; expert < s.experts; expert += blockDim.x)
+            takers[expert] = s.counts[expert];
+    }
+    HeldRow shared_hidden(op.shared_hidden.cols,
+                          [&](int run, int) { return Eight::from_bf16(shared_words[run]); });
+    float shared_scale = shared_hidden.scale(); /* A barrier too. */
+    if (blockIdx.x == op.rows) {
+        if (warp == 0)
+            list_pieces(s, count_of);
         return;
     }
 
-    if (threadIdx.x < 32) {
-        for (int choice = 0; choice < op.top; choice++) {
-            int expert = __shfl_sync(ALL_LANES, chosen, choice), before = 0;
-
-            for (int other = lane; other < expert; other += 32)
-                before += padded(counts[other]);
-            before = __reduce_add_sync(ALL_LANES, before);
-            slot += lane == choice ? before : 0;
-        }
+    if (warp == (RUNS ? row : 0)) {
+        slot += first_slot(s, count_of, choice.expert);
         if (lane < op.top) {
-            slots[lane] = slot;
+            slot += RUNS ? __popc(takers[choice.expert] & ((1u << row) - 1)) : 0;
+            slots[lane] = s.routing.slot_of_pair[pair] = slot;
             s.routing.pair_of_slot[slot] = pair;
             s.routing.term_of_slot[slot] = pair + row;
-            s.routing.weight_of_slot[slot] = weight;
+            s.routing.weight_of_slot[slot] = choice.weight;
             s.in.scales[slot] = scale;
         }
     }
+    shared_hidden.store_q8(s.shared_q8, row, shared_scale);
     __syncthreads();
-    if (threadIdx.x < op.top)
-        s.routing.slot_of_pair[pair] = slot;
 #pragma unroll
     for (int run = 0; run < HeldRow::RUNS; run++) {
         uint2 swapped = swap_for_slots(codes[run]);
 
-        for (int choice = 0; choice < op.top && HeldRow::column(run) < op.in.cols; choice++)
-            store_in_slot(s.in, slots[choice], HeldRow::column(run), swapped);
+        for (int i = 0; i < op.top && HeldRow::column(run) < op.in.cols; i++)
+            store_in_slot(s.in, slots[i], HeldRow::column(run), swapped);
     }
 }
 
@@ -247,7 +321,7 @@ Step lay_out(Device &d, const fb_moe_op &op)
     s.hidden_cols = op.experts->up.channels;
     s.counts = d.zeroed;
     int slots = padded(pairs + 7 * std::min(s.experts, pairs));
-    int width = expert_tile_width(op.rows, op.top, s.experts);
+    int width = expert_tile_width(op.rows);
     s.routing = {width,
                  scratch.take<int>(1),
                  scratch.take<Piece>(s.experts + pairs / width),
@@ -270,6 +344,18 @@ Step lay_out(Device &d, const fb_moe_op &op)
     return s;
 }
 
+template <int RUNS>
+void sort_rows(Device &d, const Step &s)
+{
+    int rows = s.op.rows,
+        threads = HeldRow::threads(std::max(s.op.in.cols, s.op.shared_hidden.cols));
+
+    if (rows <= FEW_ROWS)
+        return launch(d, "dispatch", dispatch<RUNS>, {rows + 1, std::max(threads, 32 * rows)}, s);
+    launch(d, "route", route<RUNS>, {ceil_div(rows, 4), 4 * 32}, s);
+    launch(d, "dispatch", dispatch<0>, {rows + 1, threads}, s);
+}
+
 } // namespace
 
 void moe(fb_backend *backend, const fb_moe_op *op)
@@ -287,21 +373,18 @@ void moe(fb_backend *backend, const fb_moe_op *op)
     fb_product shared = {op->rows, op->shared_down, s.shared_q8,
                          fb_tensor_columns(op->out, op->top * dim, dim)};
 
-    launch(d, "route", route,
-           {op->rows,
-            std::max(HeldRow::threads(op->shared_hidden.cols), ceil_div(s.experts, 32) * 32)},
-           s);
-    launch(d, "dispatch", dispatch, {op->rows + 1, HeldRow::threads(dim)}, s);
+    (s.experts <= 64    ? sort_rows<2>
+     : s.experts <= 384 ? sort_rows<12>
+                        : sort_rows<MAX_EXPERTS / 32>)(d, s);
     /* Coming here, this product also lets the next read its pieces early. */
     run_products(d, "shared down", &shared, 1);
     run_bank(d, "experts up",
-             {experts.up, s.routing, s.in, s.hidden, s.routing.pair_of_slot, experts.limit,
-              tuning("EAHEAD", 0)});
+             {experts.up, s.routing, s.in, s.hidden, s.routing.pair_of_slot, experts.limit});
     launch(d, "experts quantise", quantise_hidden,
            {op->rows * op->top, HeldRow::threads(s.hidden_cols)}, s);
     run_bank(d, "experts down",
              {experts.down, s.routing, s.hidden_q8, static_cast<bf16 *>(op->out.data),
-              s.routing.term_of_slot, 0, tuning("EAHEAD", 0)});
+              s.routing.term_of_slot, 0});
 }
 
 } // namespace fb

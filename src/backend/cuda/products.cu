@@ -1,79 +1,32 @@
 /* Dense products in FP8 and bf16, several in one launch.
  *
  * Shapes  A tile is one or two slabs of weights by N tokens, over all of K.
- * Launch  Persistent blocks take the tiles of all the products in turn. A warpgroup has a slab, and
- *         one more warp fills the ring.
- * Order   Each sum runs through K in ascending steps of 32 bytes in one accumulator, and is then
- *         multiplied by two powers of two. The tile's shape does not enter into it.
- * Bound   Memory up to about 200 rows, then the tensor cores.
+ * Launch  Persistent blocks take the tiles of all the products (tiles.cuh). A warpgroup has a slab,
+ * and two more warps fill the ring. Order   Each sum runs through K in ascending steps of 32 bytes
+ * in one accumulator, and is then multiplied by two powers of two. The tile's shape does not enter
+ * into it. Bound   Memory up to about 200 rows, then the tensor cores.
  */
 #include "backend/cuda/products.cuh"
 
+#include <utility>
+
 #include "backend/cuda/epilogue.cuh"
-#include "backend/cuda/ring.cuh"
-#include "backend/cuda/tuning.cuh"
+#include "backend/cuda/tiles.cuh"
 
 namespace fb
 {
 namespace
 {
 
-/* Tiles go through the weights with this many token tiles at a time, which then stay in L2. */
-constexpr int BAND = 8;
-
-struct Problem {
-    CUtensorMap in;
-    fb_matrix matrix;
-    const float *in_scales;
-    void *out;
-    int out_stride, rows;
-    int in_groups;
-    bool out_f32;
-    int token_tiles, part_tiles; /* Across the rows, and down one part's slabs. */
-    int first_tile;
-};
-
-struct Launch {
-    Problem list[FB_MAX_PRODUCTS];
-    int count, tiles;
-    int slabs, stages; /* Of a tile, and of the ring. */
-    int ahead;
-};
-
-struct Tile {
-    const Problem *problem;
-    int part, slab, first_token;
-
-    __device__ Tile(const Launch &launch, int index, int width)
-    {
-        int which = 0;
-
-        while (which + 1 < launch.count && index >= launch.list[which + 1].first_tile)
-            which++;
-        problem = &launch.list[which];
-        index -= problem->first_tile;
-        first_token = 0;
-        if (problem->token_tiles > 1) {
-            int band_tiles = BAND * problem->matrix.parts * problem->part_tiles;
-            int band = index / band_tiles, within = index % band_tiles;
-            int band_width = min(BAND, problem->token_tiles - band * BAND);
-
-            first_token = (band * BAND + within % band_width) * width;
-            index = within / band_width;
-        }
-        part = index / problem->part_tiles;
-        slab = index % problem->part_tiles * launch.slabs;
-    }
-};
-
 template <int N>
 struct Cursor {
     const Launch &launch;
     uint32_t ring;
-    int index, block, k_blocks, slabs, column, first_token;
+    int index, block = 0, k_blocks, slabs, column, first_token;
     const CUtensorMap *in;
     const uint8_t *weights;
     Keep keep;
+    bool sharing;
 
     __device__ Cursor(const Launch &all, uint32_t ring_address)
         : launch(all), ring(ring_address), index(blockIdx.x)
@@ -85,90 +38,101 @@ struct Cursor {
     {
         if (done())
             return;
-        Tile tile(launch, index, N);
+        Tile tile(launch, index);
         const fb_matrix &m = tile.problem->matrix;
 
-        block = 0;
         k_blocks = m.k_blocks;
         slabs = min(launch.slabs, m.slabs - tile.slab);
         column = tile.part * m.in_bytes;
         first_token = tile.first_token;
         in = &tile.problem->in;
         weights = m.blocks + size_t(tile.part * m.slabs + tile.slab) * k_blocks * SLAB_BLOCK_BYTES;
-        keep = tile.problem->token_tiles == 1 ? Keep::BRIEFLY : Keep::NORMALLY;
+        keep = tile.problem->token_tiles <= 2 ? Keep::BRIEFLY : Keep::NORMALLY;
+        sharing = launch.twins && tile.problem->twins_share();
     }
 
     __device__ bool done() const
     {
-        return index >= launch.tiles;
+        return index >= launch.deal.tiles;
     }
 
     __device__ void next()
     {
-        if (++block == k_blocks) {
-            index += gridDim.x;
+        if ((block += launch.depth) >= k_blocks) {
+            block = 0;
+            index = launch.deal.next(blockIdx.x, index);
             enter();
         }
     }
 
-    __device__ uint32_t bytes() const
-    {
-        return slabs * SLAB_BLOCK_BYTES + N * BLOCK_BYTES;
-    }
-
-    __device__ uint32_t at(int stage) const
-    {
-        return ring + stage * (launch.slabs * SLAB_BLOCK_BYTES + N * BLOCK_BYTES);
-    }
-
-    __device__ const uint8_t *slab_block(int slab) const
-    {
-        return weights + (slab * k_blocks + block) * SLAB_BLOCK_BYTES;
-    }
-
     __device__ void fetch_weights(int stage, Barrier &full) const
     {
-        uint32_t to = at(stage) + N * BLOCK_BYTES;
+        uint32_t to = ring + stage * launch.stage_bytes();
+        uint32_t bytes = min(launch.depth, k_blocks - block) * SLAB_BLOCK_BYTES;
 
-        copy_bulk(to, slab_block(0), SLAB_BLOCK_BYTES, full, keep);
-        if (slabs > 1)
-            copy_bulk(to + SLAB_BLOCK_BYTES, slab_block(1), SLAB_BLOCK_BYTES, full, keep);
+        full.arrive_expecting(slabs * bytes);
+#pragma unroll
+        for (int slab = 0; slab < 2; slab++)
+            if (slab < slabs)
+                copy_bulk(to + launch.slab_offset(slab),
+                          weights + (slab * k_blocks + block) * SLAB_BLOCK_BYTES, bytes, full,
+                          keep);
     }
 
     __device__ void prefetch_weights() const
     {
-        prefetch_to_l2(slab_block(0), SLAB_BLOCK_BYTES);
-        if (slabs > 1)
-            prefetch_to_l2(slab_block(1), SLAB_BLOCK_BYTES);
+        for (int slab = 0; slab < slabs; slab++)
+            prefetch_to_l2(weights + (slab * k_blocks + block) * SLAB_BLOCK_BYTES,
+                           min(launch.depth, k_blocks - block) * SLAB_BLOCK_BYTES, keep);
     }
 
     __device__ void fetch_rows(int stage, Barrier &full) const
     {
-        copy_box(at(stage), *in, column + block * BLOCK_BYTES, first_token, full);
+        uint32_t to = ring + stage * launch.stage_bytes();
+        int blocks = min(launch.depth, k_blocks - block), half = index % 2 * (N / 2);
+
+        full.arrive_expecting(blocks * N * BLOCK_BYTES);
+#pragma unroll 1
+        for (int i = 0; i < blocks; i++, to += N * BLOCK_BYTES) {
+            int from = column + (block + i) * BLOCK_BYTES;
+
+            if (sharing)
+                copy_box_to_pair(to + half * BLOCK_BYTES, *in, from, first_token + half, full);
+            else
+                copy_box(to, *in, from, first_token, full);
+        }
     }
 };
 
-/* One block's products stay in flight while the next block's are issued. */
+/* One stage's products stay in flight while the next one's first are issued. */
 template <int N, typename Type>
-__device__ inline void accumulate(float (&d)[N / 2], Ring &ring, uint32_t ring_address,
-                                  int stage_bytes, int slab_offset, int k_blocks)
+__device__ inline void accumulate(float (&d)[N / 2], const Launch &launch, Ring &ring,
+                                  uint32_t ring_address, int slab, int k_blocks)
 {
-    int previous = 0;
+    int stage_bytes = launch.stage_bytes(), slab_offset = launch.slab_offset(slab), previous = -1;
 
     pin(d);
-    for (int block = 0; block < k_blocks; block++, ring.advance()) {
+#pragma unroll 1
+    for (int left = k_blocks; left > 0; left -= launch.depth, ring.advance()) {
         uint32_t stage = ring_address + ring.stage * stage_bytes;
         uint64_t tokens = tile_descriptor(stage), weights = tile_descriptor(stage + slab_offset);
+        int blocks = min(left, launch.depth);
 
         ring.wait_until_full();
-        wgmma_fence();
+#pragma unroll 1
+        do {
+            wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < 4; step++)
-            Wgmma<N>::template run<Type>(d, weights + 2 * step, tokens + 2 * step, true);
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (block)
-            ring.free(previous);
+            for (int step = 0; step < 4; step++)
+                Wgmma<N>::template run<Type>(d, weights + 2 * step, tokens + 2 * step, true);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (previous >= 0)
+                ring.free(previous);
+            previous = -1;
+            weights += SLAB_BLOCK_BYTES / 16;
+            tokens += N * BLOCK_BYTES / 16;
+        } while (--blocks);
         previous = ring.stage;
     }
     wgmma_wait<0>();
@@ -176,31 +140,70 @@ __device__ inline void accumulate(float (&d)[N / 2], Ring &ring, uint32_t ring_a
     pin(d);
 }
 
+__device__ inline void store_if(bool wanted, float *to, float value)
+{
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)),
+        "l"(to), "f"(value)
+        : "memory");
+}
+
+template <int N>
+__device__ inline void store_f32(const float (&d)[N / 2], float *out, int64_t stride, int count,
+                                 int channels, Pairing pairing)
+{
+    bool halves = pairing == Pairing::HALVES;
+    int channel = Source(pairing, slab_row(0)).channel, first_token = thread_again() % 4 * 2;
+    int low_count = channel < channels ? count - first_token : 0;
+    int high_count = channel + 8 < channels && !halves ? count - first_token : 0;
+
+    out += first_token * stride + channel;
+#pragma unroll
+    for (int j = 0; j < N / 8; j++, out += 8 * stride) {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            float low = d[4 * j + i], high = d[4 * j + 2 + i];
+
+            store_if(8 * j + i < low_count, out + i * stride, halves ? low + high : low);
+            store_if(8 * j + i < high_count, out + i * stride + 8, high);
+        }
+    }
+}
+
+template <int N>
+__device__ inline void store_bf16(const float (&d)[N / 2], Turntable &table, bf16 *out,
+                                  int64_t stride, int count, int channels, const fb_matrix &m)
+{
+    auto row = [&](int run, int within) { return out + (32 * run + within) * stride; };
+    auto plain = [&](int j, int i) { return float2{d[4 * j + i], d[4 * j + 2 + i]}; };
+    auto activate = [&, limit = m.limit](int j, int i) {
+        return float2{gated(d[4 * j + i], d[4 * j + 2 + i], limit, 1), 0};
+    };
+
+    if (m.pairing == Pairing::GATED)
+        table.store<N, true>(count, channels, activate, row);
+    else
+        table.store<N, false>(count, channels, plain, row);
+}
+
 template <int N>
 __device__ inline void drain(Turn turn, const Launch &launch, Ring ring, uint32_t ring_address,
                              Turntable table, int group)
 {
-    int stage_bytes = launch.slabs * SLAB_BLOCK_BYTES + N * BLOCK_BYTES;
-    int slab_offset = N * BLOCK_BYTES + group * SLAB_BLOCK_BYTES;
-    Tile tile(launch, blockIdx.x, N);
+    Tile tile(launch, blockIdx.x);
 
     turn.wait();
-    turn.release();
     for (int index = blockIdx.x;;) {
         const Problem &p = *tile.problem;
         const fb_matrix &m = p.matrix;
         int slab = tile.slab + group, count = min(N, p.rows - tile.first_token);
 
         if (slab >= m.slabs) {
-            for (int block = 0; block < m.k_blocks; block++, ring.advance()) {
+            for (int block = 0; block < m.k_blocks; block += launch.depth, ring.advance()) {
                 ring.wait_until_full();
                 ring.free(ring.stage);
             }
         } else {
-            int first_channel = slab * slab_channels(m.pairing);
-            int channels = m.channels - first_channel;
-            int64_t out_at =
-                int64_t(tile.first_token) * p.out_stride + tile.part * m.channels + first_channel;
             float d[N / 2] = {}, scale[2] = {1, 1}, bias[2] = {0, 0};
             PerToken<N> in_scale(count, [&](int token) {
                 int at = (tile.first_token + token) * p.in_groups + tile.part % p.in_groups;
@@ -208,153 +211,95 @@ __device__ inline void drain(Turn turn, const Launch &launch, Ring ring, uint32_
                 return m.scales ? p.in_scales[at] : 1.0f;
             });
 
+            if (m.scales) {
+                const float *scales = m.scales + (tile.part * m.slabs + slab) * SLAB_ROWS;
+
+                scale[0] = scales[slab_row(0)], scale[1] = scales[slab_row(1)];
+                accumulate<N, E4m3>(d, launch, ring, ring_address, group, m.k_blocks);
+            } else {
+                accumulate<N, Bf16<>>(d, launch, ring, ring_address, group, m.k_blocks);
+            }
+
+            int first_channel = slab * slab_channels(m.pairing);
+            int channels = m.channels - first_channel;
+            int64_t out_at =
+                int64_t(tile.first_token) * p.out_stride + tile.part * m.channels + first_channel;
 #pragma unroll
-            for (int h = 0; h < 2; h++) {
-                if (m.scales)
-                    scale[h] = m.scales[(tile.part * m.slabs + slab) * SLAB_ROWS + slab_row(h)];
+            for (int h = 0; h < 2; h++)
                 if (m.bias && slab_row(h) < channels)
                     bias[h] = m.bias[tile.part * m.channels + first_channel + slab_row(h)];
-            }
-            if (m.scales)
-                accumulate<N, E4m3>(d, ring, ring_address, stage_bytes, slab_offset, m.k_blocks);
-            else
-                accumulate<N, Bf16<>>(d, ring, ring_address, stage_bytes, slab_offset, m.k_blocks);
-
-            auto sums = [&](int j, int i) {
-                float by = in_scale.of_column(j, i);
-
-                return float2{fmaf(d[4 * j + i] * by, scale[0], bias[0]),
-                              fmaf(d[4 * j + 2 + i] * by, scale[1], bias[1])};
-            };
-            bf16 *out = static_cast<bf16 *>(p.out) + out_at;
-            int64_t stride = p.out_stride;
-            auto row = [&](int run, int within) { return out + (32 * run + within) * stride; };
-
-            if (p.out_f32) {
-                bool halves = m.pairing == Pairing::HALVES;
-                int channel = Source(m.pairing, slab_row(0)).channel, own = threadIdx.x % 4 * 2;
-                float *to = static_cast<float *>(p.out) + out_at + own * stride + channel;
+#pragma unroll
+            for (int column = 0; column < N / 4; column++) {
+                float by = in_scale.of_column(column / 2, column % 2);
 
 #pragma unroll
-                for (int column = 0; column < N / 4; column++) {
-                    int token = column / 2 * 8 + column % 2;
-                    float2 sum = sums(column / 2, column % 2);
+                for (int h = 0; h < 2; h++) {
+                    float &sum = d[column / 2 * 4 + 2 * h + column % 2];
 
-                    if (token + own < count && channel < channels)
-                        to[token * stride] = halves ? sum.x + sum.y : sum.x;
-                    if (token + own < count && channel + 8 < channels && !halves)
-                        to[token * stride + 8] = sum.y;
+                    sum = fmaf(sum * by, scale[h], bias[h]);
                 }
-            } else if (m.pairing == Pairing::GATED) {
-                auto activate = [&, limit = m.limit](int j, int i) {
-                    float2 sum = sums(j, i);
-
-                    return float2{gated(sum.x, sum.y, limit, 1), 0};
-                };
-
-                table.store<N, true>(count, channels, activate, row);
-            } else {
-                table.store<N, false>(count, channels, sums, row);
             }
+            if (p.out_f32)
+                store_f32<N>(d, static_cast<float *>(p.out) + out_at, p.out_stride, count, channels,
+                             m.pairing);
+            else
+                store_bf16<N>(d, table, static_cast<bf16 *>(p.out) + out_at, p.out_stride, count,
+                              channels, m);
         }
-        if ((index += gridDim.x) >= launch.tiles)
+        index = launch.deal.next(blockIdx.x, index);
+        if (index >= launch.deal.tiles)
             return;
-        tile = Tile(launch, index, N);
+        tile = Tile(launch, index);
     }
 }
 
 template <int N>
-__global__ void __launch_bounds__(288, 1) multiply(Turn turn, const __grid_constant__ Launch launch)
+__global__ void __maxnreg__(N > 192 ? 168 : N / 2 + 56)
+    multiply(Turn turn, const __grid_constant__ Launch launch)
 {
     extern __shared__ __align__(1024) uint8_t shared[];
-    uint8_t *tables = shared + launch.stages * (launch.slabs * SLAB_BLOCK_BYTES + N * BLOCK_BYTES);
+    uint8_t *tables = shared + launch.stages * launch.stage_bytes();
     Ring ring = {*reinterpret_cast<RingBarriers *>(tables + launch.slabs * Turntable::BYTES),
-                 launch.stages};
+                 launch.stages, launch.twins};
     int group = warp_index() / 4;
 
-    ring.barriers.init(4 * launch.slabs);
+    ring.barriers.init(launch.stages, 4 * launch.slabs, launch.twins);
     if (group < launch.slabs) {
         drain<N>(turn, launch, ring, shared_address(shared),
                  {tables + group * Turntable::BYTES, 1 + group}, group);
-    } else if (elect_one()) {
+        if (launch.twins) { /* The other may still arrive at this one's barriers. */
+            cluster_arrive();
+            cluster_wait();
+        }
+    } else {
         Cursor<N> cursor(launch, shared_address(shared));
 
         prefetch_map(*cursor.in);
-        fill(turn, ring, cursor, launch.ahead);
+        fill(turn, ring, cursor, launch.pace);
     }
 }
 
-struct Width {
-    int tokens;
-    void (*kernel)(Turn, Launch);
-};
-
-const Width WIDTHS[] = {{8, multiply<8>},     {16, multiply<16>},   {32, multiply<32>},
-                        {48, multiply<48>},   {64, multiply<64>},   {96, multiply<96>},
-                        {128, multiply<128>}, {160, multiply<160>}, {192, multiply<192>},
-                        {256, multiply<256>}};
-
-void cut_into_tiles(Launch &launch, int width, int slabs)
+template <size_t... INDEX>
+auto kernel_of_width(int width, std::index_sequence<INDEX...>)
 {
-    launch.slabs = slabs;
-    launch.tiles = 0;
-    for (Problem *p = launch.list; p < launch.list + launch.count; p++) {
-        p->token_tiles = ceil_div(p->rows, width);
-        p->part_tiles = ceil_div(p->matrix.slabs, slabs);
-        p->first_tile = launch.tiles;
-        launch.tiles += p->token_tiles * p->part_tiles * p->matrix.parts;
-    }
+    void (*const kernels[])(Turn, Launch) = {multiply<TILE_WIDTHS[INDEX]>...};
+
+    return kernels[std::find(TILE_WIDTHS, std::end(TILE_WIDTHS), width) - TILE_WIDTHS];
 }
 
-/* The busiest block's clock cycles, roughly. It is one that takes some product's first tile. */
-int estimate(const Launch &launch, int width, int blocks)
+Problem problem_of(const fb_product *product)
 {
-    constexpr int L2_BYTES_A_CYCLE = 44, LEAST_CYCLES_A_BLOCK = 130;
-    int block_cycles =
-        std::max({2 * width * launch.slabs, LEAST_CYCLES_A_BLOCK,
-                  (launch.slabs * SLAB_BLOCK_BYTES + width * BLOCK_BYTES) / L2_BYTES_A_CYCLE});
-    int most = 0;
+    Problem p = {};
 
-    for (int first = 0; first < launch.count; first++) {
-        int block = launch.list[first].first_tile % blocks, cycles = 0;
-
-        for (int i = 0; i < launch.count; i++) {
-            int end = i + 1 < launch.count ? launch.list[i + 1].first_tile : launch.tiles;
-            int taken =
-                ceil_div(end - block, blocks) - ceil_div(launch.list[i].first_tile - block, blocks);
-
-            cycles += taken * (launch.list[i].matrix.k_blocks * block_cycles + 500 + 6 * width);
-        }
-        most = std::max(most, cycles);
-    }
-    return most;
-}
-
-const Width &choose_tiles(const Device &d, Launch &launch)
-{
-    int rows = 0, best_cycles = INT32_MAX, best_slabs = 1;
-    const Width *best = WIDTHS;
-
-    for (int i = 0; i < launch.count; i++)
-        rows = std::max(rows, launch.list[i].rows);
-    for (const Width &width : WIDTHS) {
-        for (int slabs = 1; slabs <= 2; slabs++) {
-            cut_into_tiles(launch, width.tokens, slabs);
-            int cycles = estimate(launch, width.tokens, d.sm_count);
-            if (cycles < best_cycles)
-                best_cycles = cycles, best = &width, best_slabs = slabs;
-        }
-        if (width.tokens >= rows)
-            break;
-    }
-    if (tuning("WIDTH", 0)) {
-        for (const Width &width : WIDTHS)
-            if (width.tokens == tuning("WIDTH", 0))
-                best = &width;
-        best_slabs = tuning("SLABS", 1);
-    }
-    cut_into_tiles(launch, best->tokens, best_slabs);
-    return *best;
+    assert((product->in.kind == FB_Q8) == (product->matrix->scales != nullptr));
+    p.matrix = *product->matrix;
+    p.rows = product->rows;
+    p.in_scales = product->in.scales;
+    p.in_groups = product->in.groups;
+    p.out = product->out.data;
+    p.out_stride = int(product->out.stride);
+    p.out_f32 = product->out.kind == FB_F32;
+    return p;
 }
 
 __global__ void widen(Turn turn, fb_tensor in, fb_tensor out)
@@ -390,7 +335,8 @@ void run_widened(Device &d, const char *name, const fb_product &whole)
 
 void run_products(Device &d, const char *name, const fb_product *products, int count)
 {
-    const fb_tensor *inputs[FB_MAX_PRODUCTS];
+    constexpr int FIXED_BYTES = 2 * Turntable::BYTES + sizeof(RingBarriers);
+    const fb_product *sorted[FB_MAX_PRODUCTS];
     Launch all;
 
     if (d.status != FB_OK)
@@ -403,40 +349,30 @@ void run_products(Device &d, const char *name, const fb_product *products, int c
             run_widened(d, name, *product);
             continue;
         }
-        assert((product->in.kind == FB_Q8) == (product->matrix->scales != nullptr));
-        inputs[all.count] = &product->in;
-        all.list[all.count++] = {{},
-                                 *product->matrix,
-                                 product->in.scales,
-                                 product->out.data,
-                                 int(product->out.stride),
-                                 product->rows,
-                                 product->in.groups,
-                                 product->out.kind == FB_F32,
-                                 0,
-                                 0,
-                                 0};
+        int at = all.count++;
+        for (; at > 0 && sorted[at - 1]->matrix->k_blocks < product->matrix->k_blocks; at--)
+            sorted[at] = sorted[at - 1];
+        sorted[at] = product;
     }
     if (all.count == 0)
         return;
-
-    const Width &width = choose_tiles(d, all);
-    int stage_bytes = all.slabs * SLAB_BLOCK_BYTES + width.tokens * BLOCK_BYTES;
-    int fixed_bytes = all.slabs * Turntable::BYTES + sizeof(RingBarriers);
-    int blocks = std::min(all.tiles, d.sm_count);
-
+    std::transform(sorted, sorted + all.count, all.list, problem_of);
+    plan_tiles(all, d.sm_count, PRODUCT_SHARED_BYTES - FIXED_BYTES);
     for (int i = 0; i < all.count; i++) {
-        const fb_tensor &in = *inputs[i];
+        const fb_tensor &in = sorted[i]->in;
+        Problem &p = all.list[i];
 
-        all.list[i].in = byte_matrix_map(d, in.data, all.list[i].rows, in.cols * in.item_bytes,
-                                         in.stride * in.item_bytes, width.tokens);
+        p.in =
+            byte_matrix_map(d, in.data, p.rows, in.cols * in.item_bytes, in.stride * in.item_bytes,
+                            all.twins && p.twins_share() ? all.width / 2 : all.width);
     }
-    int budget = width.tokens <= 32 ? tuning("RING", 218) * 1024 : PRODUCT_SHARED_BYTES;
-    all.stages = std::min((budget - fixed_bytes) / stage_bytes, RingBarriers::MAX_STAGES);
-    all.ahead = tuning("AHEAD", 0) / all.slabs;
-    launch(d, name, width.kernel,
-           {blocks, 128 * all.slabs + 32, all.stages * stage_bytes + fixed_bytes}, all);
+    launch(d, name, kernel_of_width(all.width, std::make_index_sequence<std::size(TILE_WIDTHS)>()),
+           {all.deal.blocks, 128 * all.slabs + 32 * FILLING_WARPS,
+            all.stages * all.stage_bytes() + FIXED_BYTES, 1 + all.twins},
+           all);
     d.after_product = true;
+    if (all.count == 1)
+        d.being_multiplied = all.list->out;
 }
 
 void products(fb_backend *backend, const fb_product *list, int32_t count)

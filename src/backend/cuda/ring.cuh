@@ -1,4 +1,4 @@
-/* The pipeline of a product: one thread fills a ring of stages in shared memory with weights and
+/* The pipeline of a product: two threads fill a ring of stages in shared memory with weights and
  * rows, a block of K at a time, and warpgroups drain it. */
 #pragma once
 
@@ -12,19 +12,29 @@ namespace fb
 constexpr int PRODUCT_SHARED_BYTES = 218 * 1024;
 
 struct RingBarriers {
-    static constexpr int MAX_STAGES = 32;
+    static constexpr int MAX_STAGES = 12;
 
-    Barrier full[MAX_STAGES], empty[MAX_STAGES];
+    Barrier has_weights[MAX_STAGES], has_rows[MAX_STAGES], empty[MAX_STAGES];
 
-    /* The whole block calls it. */
-    __device__ void init(int draining_warps)
+    /* The whole block calls it. Twins, the two blocks of a cluster, fill each other's rings. A warp
+     * can only set up one barrier at a time, so all take part. */
+    __device__ void init(int stages, int draining_warps, bool twins)
     {
-        if (threadIdx.x < MAX_STAGES) {
-            full[threadIdx.x].init(1);
-            empty[threadIdx.x].init(draining_warps);
+        int warp = warp_index();
+
+        if (elect_one()) {
+            for (int stage = warp; stage < stages; stage += blockDim.x / 32) {
+                has_weights[stage].init(1);
+                has_rows[stage].init(1);
+                empty[stage].init(draining_warps << twins);
+            }
             fence_async_proxy();
         }
         __syncthreads();
+        if (twins) {
+            cluster_arrive();
+            cluster_wait();
+        }
     }
 };
 
@@ -32,6 +42,7 @@ struct RingBarriers {
 struct Ring {
     RingBarriers &barriers;
     int stages;
+    bool twins;
     int stage = 0;
     uint32_t lap = 0;
 
@@ -45,41 +56,77 @@ struct Ring {
 
     __device__ void wait_until_full() const
     {
-        barriers.full[stage].wait(lap);
+        barriers.has_weights[stage].wait(lap);
+        barriers.has_rows[stage].wait(lap);
+    }
+
+    __device__ void wait_until_empty() const
+    {
+        barriers.empty[stage].wait(lap ^ 1);
     }
 
     /* Every draining warp calls it, once it has finished with that stage. */
     __device__ void free(int used_stage) const
     {
-        if (threadIdx.x % 32 == 0)
+        if (twins && threadIdx.x % 32 < 2)
+            barriers.empty[used_stage].arrive_in_block(threadIdx.x % 32);
+        if (!twins && threadIdx.x % 32 == 0)
             barriers.empty[used_stage].arrive();
     }
 };
 
-/* Runs in one thread. A Cursor walks through the block's stages: done, next, bytes, fetch_weights,
- * prefetch_weights and fetch_rows. Weights do not depend on the kernel before, so a whole ring of
- * them, and `ahead` more stages into L2, are on their way before it ends. */
+/* How fast a block asks for weights. Requests queue in order between the multiprocessors and L2, so
+ * any more than keep memory busy only hold up everything else, above all the short kernels that a
+ * product's first weights overlap. */
+struct Pace {
+    int before, after; /* The most stages on their way at once, before and after the wait. */
+    /* While the ring is full and the wait goes on, up to `extra` more go to L2, one each period. */
+    int extra, period_cycles;
+};
+
+constexpr int FILLING_WARPS = 2;
+
+/* A Cursor walks through the block's stages: done, next, fetch_weights, prefetch_weights and
+ * fetch_rows. Weights do not depend on the kernel before, so a whole ring of them may arrive before
+ * that ends. */
 template <typename Cursor>
-__device__ inline void fill(Turn turn, Ring ring, Cursor cursor, int ahead)
+__device__ __forceinline__ void fill(Turn turn, Ring ring, Cursor cursor, Pace pace)
 {
-    Cursor early = cursor;
+    RingBarriers &barriers = ring.barriers;
+    int role = warp_index() % 4;
 
-    for (int stage = 0; stage < ring.stages && !early.done(); stage++, early.next()) {
-        ring.barriers.full[stage].arrive_expecting(early.bytes());
-        early.fetch_weights(stage, ring.barriers.full[stage]);
-    }
-    for (int stage = 0; stage < ahead && !early.done(); stage++, early.next())
-        early.prefetch_weights();
-    turn.wait();
-    for (int stage = 0; stage < ring.stages && !cursor.done(); stage++, cursor.next())
-        cursor.fetch_rows(stage, ring.barriers.full[stage]);
-    for (; !cursor.done(); ring.advance(), cursor.next()) {
-        Barrier &full = ring.barriers.full[ring.stage];
+    if (role >= FILLING_WARPS || !elect_one())
+        return;
+    if (role == 0) {
+        Ring oldest = ring;
+        int flying = 0;
+        auto fetch = [&](int most) {
+            for (; flying >= most; flying--, oldest.advance())
+                barriers.has_weights[oldest.stage].wait(oldest.lap);
+            cursor.fetch_weights(ring.stage, barriers.has_weights[ring.stage]);
+            flying++;
+            ring.advance();
+            cursor.next();
+        };
 
-        ring.barriers.empty[ring.stage].wait(ring.lap);
-        full.arrive_expecting(cursor.bytes());
-        cursor.fetch_weights(ring.stage, full);
-        cursor.fetch_rows(ring.stage, full);
+        while (!cursor.done() && !ring.lap)
+            fetch(barriers.has_rows[0].has_ended(0) ? pace.after : pace.before);
+        Cursor ahead = cursor;
+        for (int i = 0; i < pace.extra && !ahead.done() &&
+                        !barriers.has_rows[0].wait_for(0, pace.period_cycles);
+             i++, ahead.next())
+            ahead.prefetch_weights();
+        while (!cursor.done()) {
+            ring.wait_until_empty();
+            fetch(pace.after);
+        }
+    } else {
+        turn.wait();
+        turn.release();
+        for (; !cursor.done(); ring.advance(), cursor.next()) {
+            ring.wait_until_empty();
+            cursor.fetch_rows(ring.stage, barriers.has_rows[ring.stage]);
+        }
     }
 }
 

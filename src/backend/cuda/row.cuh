@@ -47,18 +47,18 @@ struct HeldRow {
         return 8 * (run * blockDim.x + threadIdx.x);
     }
 
-    /* fetch(column) gives eight channels. */
+    /* fetch(run, column) gives eight channels. */
     template <typename Fetch>
     __device__ HeldRow(int width, Fetch fetch) : cols(width)
     {
 #pragma unroll
         for (int run = 0; run < RUNS; run++)
-            runs[run] = column(run) < cols ? fetch(column(run)) : Eight{};
+            runs[run] = column(run) < cols ? fetch(run, column(run)) : Eight{};
     }
 
     __device__ static HeldRow load(int width, const bf16 *row)
     {
-        return {width, [row](int col) { return Eight::load(row + col); }};
+        return {width, [row](int, int col) { return Eight::load(row + col); }};
     }
 
     /* Calls visit(column, channels) for the runs inside the row. */
