@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/numbers.h"
 #include "base/path.h"
+#include "base/system.h"
 #include "checkpoint/identity.h"
 
 #define SMALL_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -116,8 +117,15 @@ static fb_status load(fb_engine *engine, const fb_options *options, fb_error *er
     FB_TRY(fb_cache_open_store(&engine->cache, options, err));
     if (!options->dummy_weights)
         FB_TRY(fb_hub_download(engine->hub, options->progress, options->context, err));
+    double start = fb_system_seconds();
     FB_TRY(fb_model_open(folder, options->dummy_weights, engine->codec->tokenizer,
                          &engine->layout.limits, engine->backend, &engine->model, err));
+    if (!options->dummy_weights && !engine->backend->is_host) {
+        double gb = engine->layout.plan.weight_bytes / 1e9, seconds = fb_system_seconds() - start;
+
+        fb_engine_log(engine, "Loaded %.1f GB of weights in %.2f s (%.1f GB/s).", gb, seconds,
+                      gb / seconds);
+    }
     FB_TRY(fb_cache_attach(&engine->cache, engine->backend, engine->model, &engine->layout, err));
     return choose_root(engine, err);
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <new>
 
+#include "backend/cuda/crew.cuh"
 #include "backend/cuda/device.cuh"
 #include "backend/cuda/loader.cuh"
 #include "base/error.h"
@@ -132,6 +133,7 @@ fb_status finish(fb_backend *backend, fb_error *err)
 {
     Device &d = device(backend);
 
+    finish_loading(d);
     check(d, cudaStreamSynchronize(d.stream), "running a step");
     close_loader(d);
     d.staged_bytes = 0;
@@ -171,7 +173,10 @@ void close(fb_backend *backend)
 {
     Device &d = device(backend);
 
+    finish_loading(d);
     cudaDeviceSynchronize();
+    for (Device *worker : d.workers)
+        close(worker);
     close_loader(d);
     for (void *memory : d.device_memory)
         cudaFree(memory);

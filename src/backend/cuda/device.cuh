@@ -15,6 +15,7 @@ namespace fb
 
 constexpr int SHARED_BYTES = 227 * 1024; /* The most that a block may have. */
 
+struct Crew;
 struct Loader;
 
 struct Device : fb_backend {
@@ -37,6 +38,8 @@ struct Device : fb_backend {
 
     std::vector<void *> device_memory, pinned_memory, host_memory;
     Loader *loader;
+    Crew *crew; /* While weights load. */
+    std::vector<Device *> workers;
 
     cudaStream_t upload_stream;
     cudaEvent_t uploaded;

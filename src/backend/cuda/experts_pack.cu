@@ -1,5 +1,6 @@
 /* Repacks MXFP4 experts into Banks. Nothing is rounded: a row keeps its largest scale, and each
  * block the distance from it. */
+#include "backend/cuda/crew.cuh"
 #include "backend/cuda/experts.cuh"
 #include "backend/cuda/loader.cuh"
 
@@ -111,22 +112,20 @@ void keep_outliers(Device &d, Packing &p)
     check(d, cudaStreamSynchronize(d.stream), "loading experts");
 }
 
-/* `second` is NULL unless the bank is gated. */
-Bank make_bank(Device &d, int experts, const fb_weight *first, const fb_weight *second)
+/* A gated bank's weights are every expert's gate, and then every expert's other. */
+Bank make_bank(Device &d, int experts, std::vector<fb_weight> weights)
 {
-    std::vector<fb_weight> weights(first, first + experts);
+    const fb_weight &first = weights.front();
     Packing p = {{}, nullptr, experts, nullptr};
     Bank &bank = p.bank;
 
-    if (first->cols % 128)
+    if (first.cols % 128)
         fail(d, FB_INVALID, "CUDA needs experts whose widths are multiples of 128, not %d",
-             first->cols);
-    if (second)
-        weights.insert(weights.end(), second, second + experts);
-    bank.pairing = second ? Pairing::GATED : Pairing::NONE;
-    bank.channels = first->rows;
+             first.cols);
+    bank.pairing = int(weights.size()) > experts ? Pairing::GATED : Pairing::NONE;
+    bank.channels = first.rows;
     bank.tiles = ceil_div(bank.channels * bank.sides(), Bank::TILE_ROWS);
-    bank.k_blocks = first->cols / 128;
+    bank.k_blocks = first.cols / 128;
     bank.blocks =
         allocate<uint8_t>(d, size_t(experts) * bank.tiles * bank.k_blocks * Bank::STAGE_BYTES);
     bank.scales = allocate<float>(d, size_t(experts) * bank.tiles * Bank::TILE_ROWS);
@@ -135,7 +134,7 @@ Bank make_bank(Device &d, int experts, const fb_weight *first, const fb_weight *
            flag_bytes = size_t(experts) * bank.channels;
     fb_weight *list = nullptr;
     if (load(d, weights.data(), int(weights.size())) &&
-        check(d, cudaMalloc(&list, list_bytes + flag_bytes), "loading experts")) {
+        check(d, cudaMallocAsync(&list, list_bytes + flag_bytes, d.stream), "loading experts")) {
         p.weights = list;
         p.is_outlier = reinterpret_cast<uint8_t *>(list + weights.size());
         check(d, cudaMemsetAsync(p.is_outlier, 0, flag_bytes, d.stream), "loading experts");
@@ -143,7 +142,8 @@ Bank make_bank(Device &d, int experts, const fb_weight *first, const fb_weight *
         launch(d, "load", pack, {dim3(bank.tiles, experts), 256}, p);
         keep_outliers(d, p);
     }
-    cudaFree(list);
+    if (list)
+        cudaFreeAsync(list, d.stream);
     return bank;
 }
 
@@ -152,10 +152,14 @@ Bank make_bank(Device &d, int experts, const fb_weight *first, const fb_weight *
 const fb_experts *make_experts(fb_backend *backend, const fb_experts_spec *spec)
 {
     Device &d = device(backend);
+    fb_experts *experts = keep(d, fb_experts{{}, {}, spec->count, spec->limit});
+    std::vector<fb_weight> up(spec->gate, spec->gate + spec->count);
+    std::vector<fb_weight> down(spec->down, spec->down + spec->count);
 
-    return keep(d, fb_experts{make_bank(d, spec->count, spec->gate, spec->up),
-                              make_bank(d, spec->count, spec->down, nullptr), spec->count,
-                              spec->limit});
+    up.insert(up.end(), spec->up, spec->up + spec->count);
+    load_later(d, [=](Device &worker) { experts->up = make_bank(worker, experts->count, up); });
+    load_later(d, [=](Device &worker) { experts->down = make_bank(worker, experts->count, down); });
+    return experts;
 }
 
 } // namespace fb

@@ -21,7 +21,7 @@ namespace fb
  * two pinned buffers: it fills one while the GPU reads the other. */
 struct Loader {
     static constexpr size_t PIECE_BYTES = 2 << 20;
-    static constexpr int MAX_THREADS = 16;
+    static constexpr int MAX_THREADS = 8;
 
     uint8_t *raw, *pinned;
     size_t raw_bytes;
@@ -75,7 +75,9 @@ void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
     std::atomic<size_t> next{0};
     std::atomic<cudaError_t> failure{cudaSuccess};
     std::vector<std::thread> threads;
+    int gpu = 0;
     auto work = [&](int thread) {
+        cudaSetDevice(gpu);
         for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
             uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;
 
@@ -84,6 +86,9 @@ void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
         }
     };
 
+    if (pieces.size() == 1) /* Not worth pinning memory for. */
+        return upload(d, pieces[0].to, pieces[0].from, pieces[0].bytes);
+    check(d, cudaGetDevice(&gpu), "loading weights");
     if (!loader.pinned &&
         !check(d, cudaMallocHost(&loader.pinned, 2 * Loader::MAX_THREADS * Loader::PIECE_BYTES),
                "pinning host memory"))

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdio>
 
+#include "backend/cuda/crew.cuh"
 #include "backend/cuda/loader.cuh"
 
 namespace fb
@@ -136,11 +137,8 @@ __global__ void look_up(Turn turn, fb_matrix table, const int32_t *tokens, fb_te
     }
 }
 
-} // namespace
-
-const fb_matrix *make_matrix(fb_backend *backend, const fb_matrix_spec *spec)
+fb_matrix build(Device &d, const fb_matrix_spec *spec)
 {
-    Device &d = device(backend);
     Packing p = {{}, {spec->weight, spec->up}, spec->weight.cols, spec->segments > 1, d.zeroed};
     fb_matrix &m = p.matrix;
     bool fp8 = spec->weight.format == FB_WEIGHT_FP8;
@@ -156,16 +154,27 @@ const fb_matrix *make_matrix(fb_backend *backend, const fb_matrix_spec *spec)
     m.bias = spec->bias;
     m.name = name_by_shape(d, spec->weight);
     if (!load(d, p.weights, 2))
-        return nullptr;
+        return m;
     if (!pack_as(d, p, fp8)) {
         pack_as(d, p, false);
         m.widened = d.tensor(&d, FB_BF16, fb_matrix::WIDENED_ROWS, p.cols * m.parts, 1);
     }
-    return keep(d, m);
+    return m;
+}
+
+} // namespace
+
+const fb_matrix *make_matrix(fb_backend *backend, const fb_matrix_spec *spec)
+{
+    fb_matrix *matrix = keep(device(backend), fb_matrix{});
+
+    load_later(device(backend), [matrix, spec = *spec](Device &d) { *matrix = build(d, &spec); });
+    return matrix;
 }
 
 void embed(fb_backend *backend, const fb_embed_op *op)
 {
+    finish_loading(device(backend));
     if (op->table)
         launch(device(backend), "embed", look_up, {op->rows, 256}, *op->table, op->tokens, op->out);
 }

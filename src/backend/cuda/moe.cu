@@ -4,6 +4,7 @@
  * Order   Atomics decide which of an expert's slots a row gets, which cannot change its bits.
  * Bound   Memory, and at few rows latency, which the products spend fetching weights.
  */
+#include "backend/cuda/crew.cuh"
 #include "backend/cuda/experts.cuh"
 #include "backend/cuda/products.cuh"
 #include "backend/cuda/row.cuh"
@@ -362,6 +363,7 @@ void moe(fb_backend *backend, const fb_moe_op *op)
 {
     Device &d = device(backend);
 
+    finish_loading(d);
     if (d.status != FB_OK || op->rows == 0)
         return;
     const fb_experts &experts = *op->experts;

@@ -10,6 +10,7 @@
 
 #include <utility>
 
+#include "backend/cuda/crew.cuh"
 #include "backend/cuda/epilogue.cuh"
 #include "backend/cuda/tiles.cuh"
 
@@ -377,6 +378,7 @@ void run_products(Device &d, const char *name, const fb_product *products, int c
 
 void products(fb_backend *backend, const fb_product *list, int32_t count)
 {
+    finish_loading(device(backend));
     if (count && list->matrix)
         run_products(device(backend), list->matrix->name, list, count);
 }

@@ -1,0 +1,82 @@
+#include "backend/cuda/crew.cuh"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "backend/cuda/loader.cuh"
+
+namespace fb
+{
+
+struct Crew {
+    static constexpr size_t WORKERS = 3;
+
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::deque<std::function<void(Device &)>> jobs;
+    bool ending = false;
+    std::vector<std::thread> threads;
+
+    void work(Device &worker, int gpu)
+    {
+        check(worker, cudaSetDevice(gpu), "loading weights");
+        for (std::unique_lock lock(mutex);;) {
+            changed.wait(lock, [&] { return ending || !jobs.empty(); });
+            if (jobs.empty())
+                break;
+            auto job = std::move(jobs.front());
+            jobs.pop_front();
+            lock.unlock();
+            job(worker);
+            lock.lock();
+        }
+        worker.finish(&worker, nullptr);
+    }
+};
+
+void load_later(Device &d, std::function<void(Device &)> job)
+{
+    int gpu = 0;
+
+    if (!check(d, cudaGetDevice(&gpu), "loading weights"))
+        return;
+    if (!d.crew)
+        d.crew = new Crew();
+    Crew &crew = *d.crew;
+    if (size_t next = crew.threads.size();
+        next < (getenv("FB_WORKERS") ? atoi(getenv("FB_WORKERS")) : Crew::WORKERS)) {
+        if (next == d.workers.size()) {
+            fb_backend *opened;
+
+            if ((d.status = fb_cuda_open(&opened, &d.error)) != FB_OK)
+                return;
+            d.workers.push_back(&device(opened));
+        }
+        crew.threads.emplace_back(&Crew::work, &crew, std::ref(*d.workers[next]), gpu);
+    }
+    std::lock_guard lock(crew.mutex);
+    crew.jobs.push_back(std::move(job));
+    crew.changed.notify_one();
+}
+
+void finish_loading(Device &d)
+{
+    if (!d.crew)
+        return;
+    {
+        std::lock_guard lock(d.crew->mutex);
+        d.crew->ending = true;
+        d.crew->changed.notify_all();
+    }
+    for (std::thread &thread : d.crew->threads)
+        thread.join();
+    delete std::exchange(d.crew, nullptr);
+    for (const Device *worker : d.workers)
+        if (worker->status != FB_OK)
+            fail(d, worker->status, "%s", worker->error.message);
+}
+
+} // namespace fb
