@@ -195,7 +195,7 @@ def main() -> None:
     print("Median resident MB in each fifth:", *(f"{median:.1f}" for median in medians))
     if any("WRONG" in outcome for outcome in outcomes):
         sys.exit("Some answers were wrong.")
-    if medians[-1] > medians[1] * (1 + GROWTH_LIMIT):  # The cache fills in the first.
+    if medians[-1] > medians[1] * (1 + GROWTH_LIMIT):  # The first fills caches and arenas.
         sys.exit("Memory grew.")
 
 

@@ -73,7 +73,7 @@ def test_results_are_the_servers(batch, server):
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_f21_bad_rows_and_an_interruption(batch, ending):
-    rows = [row(n, max_tokens=4 if n < 36 else 40, ignore_eos=True) for n in range(1, 51)]
+    rows = [row(n, max_tokens=4 if n < 36 else 100, ignore_eos=True) for n in range(1, 51)]
     rows[6] = json.dumps(rows[6])[:40]
     rows[19] = row(20, text="long " * 600)
     batch.write(rows)

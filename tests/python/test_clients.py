@@ -24,6 +24,13 @@ STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": Tr
 streamed_and_not = pytest.mark.parametrize("stream", [False, True])
 
 
+@pytest.fixture(scope="module")
+def server(serve):
+    """Its heartbeats are so frequent that the clients meet them during each prefill."""
+    with serve("--served-model-name=tiny,alias", "--heartbeat-interval=0.01") as running:
+        yield running
+
+
 @pytest.fixture
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", **STRICT)

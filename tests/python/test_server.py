@@ -168,7 +168,7 @@ def test_a_waiting_stream_gets_heartbeats(serve):
         RESPONSES: lambda event: event["type"] == "response.in_progress",
         MESSAGES: lambda event: event["type"] == "ping",
     }
-    flags = ROOMY, "--max-num-seqs=1", "--heartbeat-interval=0.02", "--client-timeout=0.5"
+    flags = ROOMY, "--max-num-seqs=1", "--heartbeat-interval=0.02", "--client-timeout=1"
     with serve(*flags) as server, server.begin(COMPLETIONS, endless()) as blocker:
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
         streams = []
@@ -184,6 +184,8 @@ def test_a_waiting_stream_gets_heartbeats(serve):
 def test_bodies_are_limited(server):
     with server.open("POST", CHAT, b" " * (33 << 20)) as reply:
         assert reply.status == 413
+    with server.open("GET", "/health", headers={"Padding": "x" * (65 << 10)}) as reply:
+        assert reply.status == 400
     waiting = server.begin(COMPLETIONS, ask(COMPLETIONS, "Hi", 8000, ignore_eos=True))
     with waiting, pytest.raises(ConnectionError):
         waiting.sendall(b" " * (80 << 20))
@@ -207,7 +209,7 @@ def test_a_connection_takes_requests_in_turn(server):
 
 def test_clients_that_stall_are_dropped(serve):
     echoed = {"metadata": {"padding": "x" * (12 << 20)}}
-    with serve(ROOMY, "--client-timeout=0.5") as server:
+    with serve(ROOMY, "--client-timeout=1") as server:
         with server.connect() as silent:
             silent.sendall(b"POST /v1/messages HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
             assert silent.recv(1) == b""
