@@ -234,7 +234,9 @@ static fb_status fill(fb_job *job, const fb_job_context *context, const fb_reque
                                        .stop_count = request->stop_count,
                                        .min_tokens = request->min_tokens,
                                        .keep_stop = request->keep_stop,
-                                       .keep_special = request->keep_special};
+                                       .keep_special = request->keep_special,
+                                       .keep_newlines =
+                                           request->constraint.answer != FB_ANSWER_FREE};
 
     job->sample_count = job->open_count = request->n;
     if (!copy_settings(job, context, request))

@@ -32,7 +32,7 @@ struct fb_parser {
     const fb_tokenizer *tokenizer;
     int32_t think_id, end_think_id, dsml_id; /* -1 unless they are markers in this answer. */
     size_t min_tokens;
-    bool keep_stop, keep_special;
+    bool keep_stop, keep_special, keep_newlines;
     fb_stops stops;
 
     fb_phase phase;
@@ -128,6 +128,7 @@ static void read_prose(fb_parser *parser, fb_text text)
 {
     bool content = parser->phase == FB_PHASE_CONTENT, tools = parser->dsml_id >= 0;
 
+    parser->trimming &= !(content && parser->keep_newlines);
     while (parser->trimming && fb_text_starts_with(text, "\n"))
         text = fb_text_slice(text, 1, text.length);
     parser->trimming &= text.length == 0;
@@ -379,6 +380,7 @@ fb_status fb_parser_open(const fb_tokenizer *tokenizer, const fb_parser_options 
         .min_tokens = options->min_tokens,
         .keep_stop = options->keep_stop,
         .keep_special = options->keep_special || format->keep_special,
+        .keep_newlines = options->keep_newlines,
         .phase = format->start,
         .trimming = format->trim_newlines,
         .stop = -1,

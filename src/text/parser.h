@@ -12,9 +12,10 @@ typedef struct {
     fb_answer_format format;
     const fb_text *stops; /* Matched in content only. Copied; none may be empty. */
     size_t stop_count;
-    size_t min_tokens; /* Stop strings that end within this many tokens do not count. */
-    bool keep_stop;    /* Emit the stop string that matched. */
-    bool keep_special; /* Spell special tokens out instead of dropping them. */
+    size_t min_tokens;  /* Stop strings that end within this many tokens do not count. */
+    bool keep_stop;     /* Emit the stop string that matched. */
+    bool keep_special;  /* Spell special tokens out instead of dropping them. */
+    bool keep_newlines; /* Keep those that lead the content: a constraint put them there. */
 } fb_parser_options;
 
 /* Belongs to the parser, and lasts until its next push or finish. */

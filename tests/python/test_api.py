@@ -174,6 +174,15 @@ def test_f12_f14_the_constraint_follows_reasoning_and_ends(server, name, kind):
     jsonschema.validate(json.loads(choice["message"]["content"]), schema)
 
 
+@pytest.mark.parametrize("effort", ["none", "low"])
+@pytest.mark.parametrize("text", ["\n\na\n", "\n", "b"])
+def test_a_constrained_answer_keeps_its_newlines_and_gains_none(server, effort, text):
+    (newline,) = server.answer("/tokenize", {"prompt": "\n"})["tokens"]
+    body = ask(CHAT, "Go", 50, reasoning_effort=effort, structured_outputs={"choice": [text]})
+    (choice,) = both_ways(server, CHAT, body | {"logit_bias": {END_THINK: 100, newline: 50}})
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+
+
 def test_f15_tools_that_others_refuse(server):
     nested = {"type": "object", "properties": {"s": {"type": "string", "maxLength": 50000}}}
     loose = tool("d", v={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
