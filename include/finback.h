@@ -32,11 +32,12 @@ extern "C" {
 
 typedef enum {
     FB_OK,
-    FB_INVALID,   /* The input is wrong, or asks for something unsupported. */
-    FB_IO,        /* A file or the network failed. */
-    FB_NO_MEMORY, /* Host or device memory ran out, or would. */
-    FB_DEVICE,    /* The GPU is unusable or failed. */
-    FB_TOO_LONG,  /* A prompt and its max_tokens do not fit the context. */
+    FB_INVALID,     /* The input is wrong, or asks for something unsupported. */
+    FB_IO,          /* A file or the network failed. */
+    FB_NO_MEMORY,   /* Host or device memory ran out, or would. */
+    FB_DEVICE,      /* The GPU is unusable or failed. */
+    FB_TOO_LONG,    /* A prompt and its max_tokens do not fit the context. */
+    FB_UNAVAILABLE, /* Another part of the fleet is missing. The same request may succeed later. */
 } fb_status;
 
 typedef struct {
@@ -61,6 +62,14 @@ typedef struct {
 
 typedef enum { FB_DEVICE_AUTO, FB_DEVICE_CPU, FB_DEVICE_CUDA } fb_device;
 
+/* An engine's part in a fleet, whose workers hand over through their kv_store. */
+typedef enum {
+    FB_WORKER_WHOLE,
+    FB_WORKER_VISION,  /* Has only the vision encoder, and serves only fb_encode_image. */
+    FB_WORKER_PREFILL, /* Has no encoder and drafts nothing. Stores a prompt before it answers. */
+    FB_WORKER_DECODE,  /* Has no encoder. */
+} fb_worker_role;
+
 /* Zeroed fields are the defaults. */
 typedef struct {
     const char *model;    /* A folder or a Hugging Face name; by default FB_DEFAULT_MODEL. */
@@ -84,6 +93,10 @@ typedef struct {
     uint64_t host_cache_bytes; /* The prefix cache's tier in host memory, beside a GPU. */
     const char *kv_store;      /* A folder or a redis:// address that keeps the cache. */
     uint64_t kv_store_bytes;   /* The folder's size cap. */
+
+    fb_worker_role role;
+    const char *vision_workers; /* For prefill and decode: their servers' URLs, between commas, */
+    const char *vision_api_key; /* and the key that they ask for, if any. */
 
     /* Both may be NULL. A line has no newline and never holds a prompt; `log` and `context` are
      * kept until the engine is closed. `progress` follows a download; false cancels it. */
@@ -253,6 +266,9 @@ typedef struct {
     int32_t vocab_size;
     int32_t max_drafts; /* 0 without speculation. */
     fb_plan plan;       /* The device, and the limits in force. */
+    fb_worker_role role;
+    char store_id[17]; /* Engines share stored pages only if these are equal. Empty if it has none.
+                        */
 } fb_info;
 
 /* Both live as long as the engine. A codec with no tokenizer refuses text, and spells nothing. */
@@ -268,6 +284,10 @@ fb_status fb_engine_identity(const fb_engine *engine, char out[65], fb_error *er
  */
 fb_status fb_image_open(const fb_engine *engine, fb_text file, fb_image *out, fb_error *err);
 void fb_image_close(fb_image *image); /* For one copy only. Accepts a zeroed one. */
+
+/* For a vision worker: takes the body that another worker posted, and returns when that image's
+ * embeddings can be read from the store. */
+fb_status fb_encode_image(fb_engine *engine, fb_text request, fb_error *err);
 
 /* ---- Requests ---- */
 
@@ -428,7 +448,9 @@ typedef struct {
     uint64_t prompt_tokens, generated_tokens;
     uint64_t cached_tokens;             /* Of prompt_tokens. */
     uint64_t host_tokens, store_tokens; /* Brought back from those tiers. */
-    uint64_t drafts;                    /* Runs of drafted tokens that were verified, */
+    uint64_t encoded_images;            /* Runs of the vision encoder. */
+    uint64_t failed_handovers; /* A prefill worker's prompts that the store did not take whole. */
+    uint64_t drafts;           /* Runs of drafted tokens that were verified, */
     uint64_t drafted[FB_MAX_DRAFTS], accepted[FB_MAX_DRAFTS]; /* and their tokens by position. */
 } fb_stats;
 

@@ -20,6 +20,8 @@ enum {
     HOST_CACHE_SIZE,
     KV_STORE,
     KV_STORE_SIZE,
+    ROLE,
+    VISION_WORKERS,
     MAX_TOKENS,
     EFFORT,
 };
@@ -88,6 +90,9 @@ static const struct argp_option engine_flags[] = {
     {"host-cache-size", HOST_CACHE_SIZE, "SIZE", 0, "The prefix cache's tier in host memory", 0},
     {"kv-store", KV_STORE, "DIR|URL", 0, "Keep the cache in a folder or at a redis:// address", 0},
     {"kv-store-size", KV_STORE_SIZE, "SIZE", 0, "The cap on that folder", 0},
+    {"role", ROLE, "ROLE", 0, "vision, prefill or decode: be that worker of a fleet", 0},
+    {"vision-workers", VISION_WORKERS, "URL,...", 0, "Who encodes images for prefill and decode",
+     0},
     {0},
 };
 
@@ -95,6 +100,7 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
 {
     static const char *const formats[] = {"dummy", "auto", "safetensors", NULL};
     static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
+    static const char *const roles[] = {"vision", "prefill", "decode", NULL};
     static const char *const modes[] = {"raw_logprobs", "processed_logprobs", "raw", "processed",
                                         NULL};
     fb_options *options = state->input;
@@ -149,6 +155,12 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
         break;
     case KV_STORE_SIZE:
         options->kv_store_bytes = cli_size(state, "--kv-store-size", text);
+        break;
+    case ROLE:
+        options->role = FB_WORKER_VISION + cli_choice(state, "--role", text, roles);
+        break;
+    case VISION_WORKERS:
+        options->vision_workers = text;
         break;
     default:
         return ARGP_ERR_UNKNOWN;

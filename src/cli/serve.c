@@ -63,6 +63,7 @@ static void settle(arguments *given, struct argp_state *state)
         cli_list_add(state, "FINBACK_API_KEY", keys, &given->keys);
     if (!given->names.count)
         given->names.items[given->names.count++] = given->engine.model;
+    given->engine.vision_api_key = given->keys.count ? given->keys.items[0] : NULL;
     server->api_keys = (fb_names){given->keys.items, given->keys.count};
     server->origins = (fb_names){given->origins.items, given->origins.count};
     server->hosts = (fb_names){given->hosts.items, given->hosts.count};

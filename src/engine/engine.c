@@ -16,7 +16,7 @@
 #define SMALL_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define CONFIG_LIMIT_BYTES (16 << 20)
 
-/* Changes whenever the layout of a page or the naming of pages does. */
+/* Changes whenever the layout or the naming of the store's entries does. */
 #define CACHE_VERSION 1
 
 void fb_engine_log(const fb_engine *engine, const char *format, ...)
@@ -87,10 +87,28 @@ static fb_status choose_root(fb_engine *engine, fb_error *err)
                                : FB_OK;
 }
 
+/* Images' entries do not depend on the cache's layout, which a vision worker does not have. */
+static fb_status take_role(fb_engine *engine, fb_error *err)
+{
+    const uint64_t version = CACHE_VERSION;
+    fb_image_entries *entries = &engine->role.entries;
+
+    if (engine->cache.store && engine->info.role != FB_WORKER_VISION)
+        memcpy(engine->info.store_id, fb_digest_to_hex(&engine->root).text,
+               sizeof engine->info.store_id - 1);
+    if (engine->info.role == FB_WORKER_WHOLE)
+        return FB_OK;
+    *entries =
+        (fb_image_entries){.store = engine->cache.store, .model = fb_model_get_info(engine->model)};
+    FB_TRY(identify(engine, &version, 1, &entries->root, err));
+    return fb_role_start(&engine->role, engine->info.role, engine->model, err);
+}
+
 static fb_status plan(fb_engine *engine, const fb_options *options, fb_error *err)
 {
     const fb_layout *layout = &engine->layout;
 
+    FB_TRY(fb_role_prepare(&engine->role, options, err));
     FB_TRY(fb_open_device(options, &engine->backend, err));
     FB_TRY(fb_locate_model(options, false, &engine->hub, err));
     FB_TRY(fb_layout_make(options, engine->hub, engine->backend, &engine->layout, err));
@@ -105,7 +123,8 @@ static fb_status plan(fb_engine *engine, const fb_options *options, fb_error *er
     engine->info = (fb_info){.numerics = engine->backend->numerics,
                              .vocab_size = layout->info.vocab_size,
                              .max_drafts = layout->max_drafts,
-                             .plan = layout->plan};
+                             .plan = layout->plan,
+                             .role = options->role};
     return FB_OK;
 }
 
@@ -127,7 +146,8 @@ static fb_status load(fb_engine *engine, const fb_options *options, fb_error *er
                       gb / seconds);
     }
     FB_TRY(fb_cache_attach(&engine->cache, engine->backend, engine->model, &engine->layout, err));
-    return choose_root(engine, err);
+    FB_TRY(choose_root(engine, err));
+    return take_role(engine, err);
 }
 
 static int32_t replay_from(const void *model, int32_t cached, int32_t exact_from)
@@ -159,6 +179,7 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
         !fb_drafting_init(&engine->drafting) || !fb_outputs_init(&engine->outputs, limits->spans))
         return fb_fail(err, FB_NO_MEMORY, "no memory for steps of %d sequences", limits->spans);
     engine->scheduler.max_image_tokens = engine->layout.info.step_image_tokens;
+    engine->scheduler.awaits_images = engine->role.supplier != NULL;
     return fb_masks_init(&engine->masks, engine->codec, engine->info.vocab_size, limits->logit_rows,
                          fb_host_threads(engine->backend), err);
 }
@@ -207,6 +228,7 @@ void fb_engine_close(fb_engine *engine)
     fb_drafting_destroy(&engine->drafting);
     fb_batch_destroy(&engine->batch);
     fb_scheduler_destroy(&engine->scheduler);
+    fb_role_close(&engine->role);
     fb_cache_close(&engine->cache);
     fb_model_close(engine->model);
     if (engine->backend)
@@ -230,6 +252,8 @@ fb_status fb_submit(fb_engine *engine, const fb_request *request, uint64_t *id, 
 {
     fb_job *job;
 
+    if (engine->info.role == FB_WORKER_VISION)
+        return fb_fail(err, FB_INVALID, "this is a vision worker, which generates no text");
     FB_TRY(fb_job_create(&engine->job_context, request, &job, err));
 
     fb_status status = fb_masks_constrain(&engine->masks, request, job, err);
@@ -253,5 +277,8 @@ void fb_wake(fb_engine *engine)
 
 fb_stats fb_engine_stats(fb_engine *engine)
 {
-    return fb_inbox_stats(&engine->inbox);
+    fb_stats stats = fb_inbox_stats(&engine->inbox);
+
+    stats.encoded_images = fb_model_encoded_images(engine->model);
+    return stats;
 }

@@ -6,6 +6,7 @@
 #include "engine/inbox.h"
 #include "engine/masks.h"
 #include "engine/outputs.h"
+#include "engine/role.h"
 
 struct fb_engine {
     /* Fixed once it is open. */
@@ -21,6 +22,7 @@ struct fb_engine {
 
     fb_inbox inbox;
     fb_masks masks;
+    fb_role_parts role;
 
     /* The rest belongs to the thread that steps. */
     fb_backend *backend;

@@ -78,7 +78,7 @@ fb_placed_image *fb_images_copy(const fb_request *request)
         canvas.bitmap.rgb =
             memcpy((uint8_t *)images + at, canvas.bitmap.rgb, fb_bitmap_bytes(&canvas.bitmap));
         at += fb_bitmap_bytes(&canvas.bitmap);
-        images[i] = (fb_placed_image){canvas, (int32_t)request->images[i].at};
+        images[i] = (fb_placed_image){.canvas = canvas, .first = (int32_t)request->images[i].at};
     }
     return images;
 }

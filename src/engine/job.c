@@ -175,8 +175,10 @@ static bool copy_settings(fb_job *job, const fb_job_context *context, const fb_r
     job->max_length =
         request->max_tokens < 0 ? context->max_model_len : job->prompt_count + request->max_tokens;
     job->images = fb_images_copy(request);
-    if (request->image_count > 0 && !job->images)
+    job->orders = job->images ? calloc(request->image_count, sizeof(fb_order *)) : NULL;
+    if (request->image_count > 0 && !job->orders)
         return false;
+    job->order_count = request->image_count;
     job->keep_stop = request->keep_stop;
     job->prompt_top_logprobs = request->prompt_logprobs;
     if (request->prompt_logprobs >= 0) {
@@ -281,6 +283,9 @@ void fb_job_free(fb_job *job)
         fb_matcher_free(sample->matcher);
         fb_parser_close(sample->parser);
     }
+    for (size_t i = 0; i < job->order_count; i++)
+        fb_order_free(job->orders[i]);
+    free(job->orders);
     free(job->images);
     free(job->stop_tokens);
     free(job->prompt_logprobs);

@@ -5,6 +5,7 @@
 #include "engine/codec.h"
 #include "engine/sequence.h"
 #include "engine/speculation.h"
+#include "fleet/supplier.h"
 #include "grammar/grammar.h"
 
 #define FB_NO_ROW (-1)
@@ -40,6 +41,8 @@ struct fb_job {
     fb_sample_row settings; /* What all its rows have in common. */
     int32_t prompt_count, min_length, max_length;
     fb_placed_image *images;
+    fb_order **orders; /* For the images' embeddings, where another worker makes them. */
+    size_t order_count;
     int32_t *stop_tokens; /* Sorted. With the end tokens, unless those are ignored. */
     int32_t stop_token_count;
     bool keep_stop;

@@ -75,6 +75,9 @@ static fb_status check_options(const fb_options *options, const fb_model_info *i
     if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
         return fb_fail(err, FB_INVALID, "gpu_memory_utilization: found %g, expected 0 to 1",
                        options->gpu_memory_utilization);
+    if ((unsigned)options->role > FB_WORKER_DECODE)
+        return fb_fail(err, FB_INVALID, "role: found %d, expected an fb_worker_role",
+                       options->role);
     if (options->kv_store && options->no_prefix_caching)
         return fb_fail(err, FB_INVALID, "kv_store: needs prefix caching, which is turned off");
     return FB_OK;
@@ -127,7 +130,8 @@ static fb_status measure(fb_layout *layout, const char *folder, fb_error *err)
         .positions = plan->max_model_len,
         .table_pages = (int32_t)table_pages,
         .adjustments = layout->info.vocab_size + spans * ADJUSTMENTS_A_SEQUENCE,
-        .drafts = layout->max_drafts > 0,
+        .drafts = layout->info.draft_length > 0,
+        .role = layout->role,
     };
     FB_TRY(fb_model_measure(folder, &layout->limits, !plan->on_gpu, &footprint, err));
     plan->weight_bytes = footprint.weight_bytes;
@@ -256,7 +260,22 @@ static void choose_limits(const fb_options *options, fb_layout *layout)
     plan->max_num_seqs = FB_MIN(sequences, rows);
     plan->max_model_len =
         options->max_model_len ? options->max_model_len : layout->info.max_positions;
-    layout->max_drafts = FB_MIN(drafts, layout->info.draft_length);
+    layout->role = options->role;
+    layout->max_drafts =
+        options->role == FB_WORKER_PREFILL ? 0 : FB_MIN(drafts, layout->info.draft_length);
+}
+
+/* It runs no steps, so it has the least limits and no cache. */
+static fb_status lay_out_vision(const fb_options *options, fb_layout *layout, const char *folder,
+                                fb_error *err)
+{
+    if (!layout->info.images.max_tokens)
+        return fb_fail(err, FB_INVALID, "role: this model has no vision encoder");
+    layout->plan.max_num_seqs = layout->plan.max_num_batched_tokens = 1;
+    layout->max_drafts = 0;
+    FB_TRY(measure(layout, folder, err));
+    judge(options, &layout->plan);
+    return FB_OK;
 }
 
 fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_backend *backend,
@@ -276,6 +295,8 @@ fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_
     FB_TRY(fb_model_describe(folder, !options->no_speculation, &out->info, err));
     FB_TRY(check_options(options, &out->info, err));
     choose_limits(options, out);
+    if (options->role == FB_WORKER_VISION)
+        return lay_out_vision(options, out, folder, err);
     FB_TRY(measure(out, folder, err));
 
     uint64_t budget = cache_budget(options, out);

@@ -74,6 +74,9 @@ static void load(fb_scheduler *scheduler, fb_sequence *sequence)
     } else if (!fb_prefix_load(&scheduler->cache, &scheduler->running, sequence)) {
         return;
     }
+    for (int32_t i = 0; scheduler->awaits_images && i < sequence->image_count; i++)
+        if (fb_sequence_awaits_image(sequence, i))
+            return;
     sequence->state = FB_SEQUENCE_READY;
     if (sequence->reused < 0)
         sequence->reused = sequence->computed;
@@ -143,17 +146,19 @@ static int32_t logits_among(const fb_sequence *sequence, int32_t count)
 }
 
 /* Counts the images that a sequence's share would newly touch if it ended at *end, and brings that
- * forward to the first for which the step has no room. */
+ * forward to the first for which the step has no room. While others decode, and so wait for the
+ * encoder, there is room for only one of the largest. */
 static int32_t fit_images(const fb_scheduler *scheduler, const fb_sequence *sequence, int32_t *end)
 {
     int32_t tokens = 0, from = sequence->computed + sequence->share;
+    int32_t room = scheduler->max_image_tokens / (scheduler->decode_rows > 0 ? 2 : 1);
 
     for (int32_t i = 0; i < sequence->image_count && sequence->images[i].first < *end; i++) {
         int32_t first = sequence->images[i].first, count = sequence->images[i].canvas.tokens;
 
         if (first + count <= from || (first < from && sequence->share > 0))
             continue;
-        if (scheduler->image_tokens + tokens + count > scheduler->max_image_tokens)
+        if (scheduler->image_tokens + tokens + count > room)
             *end = first;
         else
             tokens += count;
@@ -273,7 +278,7 @@ void fb_scheduler_plan(fb_scheduler *scheduler)
     admit(scheduler, promised);
 
     scheduler->span_count = scheduler->rows = scheduler->logit_rows = scheduler->load = 0;
-    scheduler->image_tokens = 0;
+    scheduler->image_tokens = scheduler->decode_rows = 0;
     count_spare_windows(scheduler);
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         sequence->share = 0;

@@ -14,6 +14,7 @@ typedef struct {
     fb_prefix_cache cache;
     fb_model_limits limits;
     int32_t max_image_tokens; /* The model's step_image_tokens. */
+    bool awaits_images;       /* The model has no encoder: others supply the embeddings. */
     bool skip_prompts; /* For benchmarks: take whatever the pages hold for a prompt's entries. */
 
     fb_sequence_list waiting, running; /* Oldest first. */

@@ -72,6 +72,15 @@ static inline bool fb_sequence_is_scoring(const fb_sequence *sequence)
     return sequence->scored < sequence->score_end;
 }
 
+/* Whether it knows where it starts, has to run part of this image, and lacks its embeddings. */
+static inline bool fb_sequence_awaits_image(const fb_sequence *sequence, int32_t index)
+{
+    const fb_placed_image *image = &sequence->images[index];
+
+    return sequence->held.searched && !image->embeddings &&
+           image->first + image->canvas.tokens > sequence->computed;
+}
+
 /* The next position whose logits are needed. */
 static inline int32_t fb_sequence_goal(const fb_sequence *sequence)
 {

@@ -12,6 +12,7 @@
 #include "base/numbers.h"
 #include "base/system.h"
 #include "engine/engine.h"
+#include "engine/handover.h"
 
 #define CACHE_LINE_BYTES 64
 #define TIERS_POLL_NS 100000
@@ -243,6 +244,24 @@ static fb_status start_step(fb_engine *engine, fb_error *err)
 
 /* While the device works. */
 
+/* A sequence that is loading is in no step, so it can leave at once. */
+static void supply_images(fb_engine *engine)
+{
+    for (fb_sequence *each = TAILQ_FIRST(&engine->scheduler.running), *next; each; each = next) {
+        fb_sample *sample = fb_sample_of(each);
+
+        next = TAILQ_NEXT(each, link);
+        if (each->state != FB_SEQUENCE_LOADING || sample->finish != FB_FINISH_NONE)
+            continue;
+        sample->status = fb_role_supply(&engine->role, sample, &sample->error);
+        if (sample->status != FB_OK) {
+            sample->finish = FB_FINISH_ERROR;
+            fb_scheduler_remove(&engine->scheduler, each);
+            add_news(engine, sample);
+        }
+    }
+}
+
 static fb_status report(fb_engine *engine, fb_sample *sample, fb_error *err)
 {
     bool is_first = sample->index == 0 && sample->reported == sample->job->prompt_count;
@@ -256,6 +275,10 @@ static fb_status report(fb_engine *engine, fb_sample *sample, fb_error *err)
         engine->stats.prompt_tokens += output->prompt_tokens;
         engine->stats.cached_tokens += output->cached_tokens;
     }
+    if (is_first && engine->info.role == FB_WORKER_PREFILL &&
+        output->finish != FB_FINISH_CANCELLED && output->finish != FB_FINISH_ERROR)
+        engine->stats.failed_handovers +=
+            !fb_hand_over(&engine->cache, &sample->sequence, sample->job->prompt_count);
     if (output->finish != FB_FINISH_NONE && sample->sequence.state != FB_SEQUENCE_OUT) {
         if (engine->in_progress)
             STAILQ_INSERT_TAIL(&engine->stopped, sample, news_link);
@@ -311,6 +334,8 @@ static fb_status step(fb_engine *engine, fb_error *err)
     /* The CPU has done the step by now, and its outputs need not wait for the next. */
     if (engine->backend->is_host && !engine->rig.overlap)
         FB_TRY(end_step(engine, err));
+    if (scheduler->awaits_images)
+        supply_images(engine);
     FB_TRY(report_news(engine, err));
     if (scheduler->span_count == 0 && scheduler->running_count > 0 && engine->outputs.count == 0)
         nanosleep(&(struct timespec){.tv_nsec = TIERS_POLL_NS}, NULL);

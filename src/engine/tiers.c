@@ -4,8 +4,7 @@
 
 #include "base/numbers.h"
 
-/* A page and its window page have one name. The store keeps both kinds together. */
-static fb_digest flip_key(fb_block_kind kind, fb_digest name)
+fb_digest fb_tiers_key(fb_block_kind kind, fb_digest name)
 {
     name.bytes[sizeof name.bytes - 1] ^= kind;
     return name;
@@ -40,11 +39,18 @@ static void copy(fb_tiers *tiers, fb_pool *to, int32_t to_block, fb_pool *from, 
                        fb_pool_address(from, from_block), from->block_bytes);
 }
 
+/* Takes over a held host block. */
+static void queue_write(fb_tiers *tiers, fb_block_kind kind, int32_t block)
+{
+    fb_write_queue *writes = &tiers->writes[kind];
+
+    writes->blocks[(writes->first + writes->count++) % tiers->host[kind].size] = block;
+}
+
 /* Sees that the lower tiers have a named device block, if there is room. */
 static void save(fb_tiers *tiers, fb_block_kind kind, int32_t block)
 {
     fb_pool *device = &tiers->device[kind], *host = &tiers->host[kind];
-    fb_write_queue *writes = &tiers->writes[kind];
     const fb_digest *name = &device->blocks[block].name;
     int32_t saved = fb_pool_find(host, name);
 
@@ -59,7 +65,7 @@ static void save(fb_tiers *tiers, fb_block_kind kind, int32_t block)
     copy(tiers, host, saved, device, block);
     fb_pool_name(host, saved, name);
     if (tiers->io.put)
-        writes->blocks[(writes->first + writes->count++) % host->size] = saved;
+        queue_write(tiers, kind, saved);
     else
         fb_pool_release(host, saved);
 }
@@ -98,6 +104,19 @@ void fb_tiers_publish(fb_tiers *tiers, fb_block_kind kind, int32_t block, const 
 {
     if (fb_pool_name(&tiers->device[kind], block, name) && tiers->io.put)
         save(tiers, kind, block);
+}
+
+void fb_tiers_write_again(fb_tiers *tiers, fb_block_kind kind, const fb_digest *name)
+{
+    fb_pool *host = &tiers->host[kind];
+    int32_t saved = fb_pool_find(host, name), block = fb_pool_find(&tiers->device[kind], name);
+
+    if (saved == FB_NO_BLOCK && block != FB_NO_BLOCK) {
+        save(tiers, kind, block);
+    } else if (saved != FB_NO_BLOCK && host->blocks[saved].holders == 0) { /* Or it is queued. */
+        fb_pool_hold(host, saved);
+        queue_write(tiers, kind, saved);
+    }
 }
 
 int32_t fb_tiers_claim(fb_tiers *tiers, fb_block_kind kind, const fb_digest *name, uint64_t *ticket)
@@ -152,7 +171,7 @@ int32_t fb_tiers_fetch(fb_tiers *tiers, fb_block_kind kind, const fb_digest *nam
         int32_t block = fb_pool_take(host);
 
         ticket = FB_MAX(ticket, host->blocks[block].ticket);
-        slot->items[i] = (fb_store_item){.key = flip_key(kind, names[i]),
+        slot->items[i] = (fb_store_item){.key = fb_tiers_key(kind, names[i]),
                                          .size_bytes = host->block_bytes,
                                          .buffer = fb_pool_address(host, block)};
     }
@@ -181,7 +200,7 @@ static void end_fetch(fb_tiers *tiers, fb_fetch *fetch, bool wait)
     for (int32_t i = fetch->count - 1; i >= 0; i--) {
         const fb_store_item *item = &fetch->items[i];
         int32_t block = ((uint8_t *)item->buffer - host->memory) / host->block_bytes;
-        fb_digest name = flip_key(fetch->kind, item->key);
+        fb_digest name = fb_tiers_key(fetch->kind, item->key);
 
         if (item->found && fb_pool_name(host, block, &name))
             tiers->store_pages += fetch->kind == FB_PAGES;
@@ -198,7 +217,7 @@ static void end_writes(fb_tiers *tiers, fb_block_kind kind, bool wait)
 
     for (; writes->count > 0; writes->count--) {
         int32_t block = writes->blocks[writes->first];
-        fb_digest key = flip_key(kind, host->blocks[block].name);
+        fb_digest key = fb_tiers_key(kind, host->blocks[block].name);
 
         if (!fb_tiers_copied(tiers, host->blocks[block].ticket, wait))
             return;
@@ -206,6 +225,12 @@ static void end_writes(fb_tiers *tiers, fb_block_kind kind, bool wait)
         fb_pool_release(host, block);
         writes->first = (writes->first + 1) % host->size;
     }
+}
+
+void fb_tiers_flush(fb_tiers *tiers)
+{
+    for (int kind = 0; kind < FB_BLOCK_KINDS; kind++)
+        end_writes(tiers, kind, true);
 }
 
 static void end_fetches(fb_tiers *tiers, bool wait)

@@ -71,6 +71,14 @@ int32_t fb_tiers_take(fb_tiers *tiers, fb_block_kind kind);
 /* Offers a held device block, which is complete, to later requests. */
 void fb_tiers_publish(fb_tiers *tiers, fb_block_kind kind, int32_t block, const fb_digest *name);
 
+/* A name's key in the store, and back. A page and its window page have one name. */
+fb_digest fb_tiers_key(fb_block_kind kind, fb_digest name);
+
+/* For a block that the store lacks: queues its write, if another tier has it and there is room. */
+void fb_tiers_write_again(fb_tiers *tiers, fb_block_kind kind, const fb_digest *name);
+
+void fb_tiers_flush(fb_tiers *tiers); /* Waits for the queued writes' copies, and starts them. */
+
 /* Holds the device block of this name, copied up from the host if need be, or gives FB_NO_BLOCK.
  * Raises *ticket to the copy that must end before the block is read. */
 int32_t fb_tiers_claim(fb_tiers *tiers, fb_block_kind kind, const fb_digest *name,

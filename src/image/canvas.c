@@ -75,6 +75,27 @@ static fb_digest digest_of(const fb_bitmap *bitmap)
     return fb_sha256_finish(&hash);
 }
 
+fb_status fb_canvas_adopt(const fb_canvas_rules *rules, fb_bitmap bitmap, size_t size_bytes,
+                          fb_canvas *out, fb_error *err)
+{
+    int32_t across = bitmap.width / rules->patch, down = bitmap.height / rules->patch;
+
+    if (across < 1 || down < 1 || bitmap.width % rules->patch || bitmap.height % rules->patch ||
+        FB_MAX(across, down) > rules->max_tokens * rules->cell ||
+        of_patches(rules, across, down).tokens > rules->max_tokens)
+        return fb_fail(err, FB_INVALID,
+                       "found a canvas of %d x %d, expected whole patches of %d pixels and at most "
+                       "%d tokens",
+                       bitmap.width, bitmap.height, rules->patch, rules->max_tokens);
+    if (size_bytes != fb_bitmap_bytes(&bitmap))
+        return fb_fail(err, FB_INVALID, "found %zu bytes of pixels, expected %zu", size_bytes,
+                       fb_bitmap_bytes(&bitmap));
+    *out = of_patches(rules, across, down);
+    out->bitmap = bitmap;
+    out->digest = digest_of(&bitmap);
+    return FB_OK;
+}
+
 fb_status fb_canvas_make(const fb_canvas_rules *rules, fb_text file, fb_canvas *out, fb_error *err)
 {
     fb_canvas canvas;

@@ -20,5 +20,9 @@ typedef struct {
 /* The canvas for an image of this size, without its pixels and digest. */
 fb_canvas fb_canvas_plan(const fb_canvas_rules *rules, int32_t width, int32_t height);
 
+/* From pixels that are a canvas already, and are borrowed. */
+fb_status fb_canvas_adopt(const fb_canvas_rules *rules, fb_bitmap bitmap, size_t size_bytes,
+                          fb_canvas *out, fb_error *err);
+
 /* From a file that fb_bitmap_decode takes. *out is zeroed on failure. */
 fb_status fb_canvas_make(const fb_canvas_rules *rules, fb_text file, fb_canvas *out, fb_error *err);

@@ -21,6 +21,7 @@ typedef struct {
 
     /* Each of these may be NULL. */
     fb_drafts (*draft)(fb_model *, const fb_draft_request *, int32_t count, const fb_sampling *);
+    fb_status (*encode)(fb_model *, const fb_canvas *, void *embeddings, fb_error *);
     double (*experts_hit)(fb_model *);
     void (*release)(fb_model *);
 } fb_family;
@@ -38,6 +39,7 @@ struct fb_model {
     fb_step_rows step;
     fb_tensor logits;          /* FB_F32 [vocabulary] */
     fb_sample_result *results; /* On the device. */
+    _Atomic uint64_t encoded_images;
 };
 
 static inline fb_cache fb_page_cache(const fb_model *model, size_t offset_bytes)

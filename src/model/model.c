@@ -204,6 +204,17 @@ void fb_model_forward(fb_model *model, const fb_span *spans, int32_t count)
         model->family->forward(model);
 }
 
+fb_status fb_model_encode(fb_model *model, const fb_canvas *canvas, void *embeddings, fb_error *err)
+{
+    assert(model->limits.role == FB_WORKER_VISION);
+    return model->family->encode(model, canvas, embeddings, err);
+}
+
+uint64_t fb_model_encoded_images(const fb_model *model)
+{
+    return model->encoded_images;
+}
+
 fb_drafts fb_model_draft(fb_model *model, const fb_draft_request *requests, int32_t count,
                          const fb_sampling *sampling)
 {

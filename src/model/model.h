@@ -18,6 +18,8 @@ typedef struct {
     int32_t table_pages; /* All spans' pages together. */
     int32_t adjustments; /* All rows' fb_adjustments together. */
     bool drafts;         /* Load the drafter, if there is one. */
+    /* What else to load. Prefill takes only the part of the drafter that fills its windows. */
+    fb_worker_role role;
 } fb_model_limits;
 
 typedef struct {
@@ -31,6 +33,7 @@ typedef struct {
     /* The most tokens that a step's images may have together, counting the whole of each image that
      * it runs any of. That bounds the encoder's share of the step. */
     int32_t step_image_tokens;
+    size_t embedding_bytes; /* One of the encoder's rows as the device holds it, once it is open. */
 } fb_model_info;
 
 /* From config.json alone. Page sizes are those of packed caches, with the drafter if `drafts`. */
@@ -85,7 +88,21 @@ double fb_model_experts_hit(fb_model *model);
 typedef struct {
     fb_canvas canvas;
     int32_t first;
+    const void *embeddings; /* From fb_model_encode. A model without the encoder needs them. */
 } fb_placed_image;
+
+#define FB_IMAGE_MARKS 3 /* The rows for an image's start, newline and end. Its cells' follow. */
+
+static inline size_t fb_embeddings_bytes(const fb_model_info *info, const fb_canvas *canvas)
+{
+    return (FB_IMAGE_MARKS + canvas->cell_rows * canvas->cell_cols) * info->embedding_bytes;
+}
+
+/* For the vision role. Waits for the encoder, and writes fb_embeddings_bytes to host memory. */
+fb_status fb_model_encode(fb_model *model, const fb_canvas *canvas, void *embeddings,
+                          fb_error *err);
+
+uint64_t fb_model_encoded_images(const fb_model *model); /* So far. Any thread may ask. */
 
 /* One sequence's share of a step: a prompt chunk, one token, or a token and its drafts. */
 typedef struct {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/numbers.h"
 #include "base/system.h"
 #include "protocol/emit.h"
 #include "protocol/exchange.h"
@@ -182,6 +183,7 @@ fb_outcome fb_exchange_outcome(const fb_exchange *exchange)
         outcome.prompt_tokens += (int64_t)exchange->prompts[i].tokens.count;
         outcome.cached_tokens += exchange->prompts[i].cached_tokens;
     }
+    outcome.cached_tokens = FB_MIN(outcome.cached_tokens, exchange->most_cached_tokens);
     for (size_t i = 0; i < exchange->choice_count; i++) {
         const fb_choice *choice = &exchange->choices[i];
         bool cut_off = choice->finish == FB_FINISH_LENGTH && exchange->max_tokens > 0;
@@ -196,8 +198,10 @@ fb_outcome fb_exchange_outcome(const fb_exchange *exchange)
 
 void fb_exchange_write_reply(const fb_exchange *exchange, fb_buffer *out)
 {
-    if (exchange->fault.http_status)
+    if (exchange->fault.http_status) {
         fb_fault_write(&exchange->fault, exchange->api, out);
-    else
+    } else {
         exchange->api->write_reply(exchange, out);
+        fb_write_transfer(exchange, out);
+    }
 }

@@ -107,6 +107,7 @@ void fb_draft_read(fb_draft *draft, fb_exchange *exchange, fb_exact_json body)
         exchange->max_tokens = draft->request.max_tokens;
     else if (exchange->max_tokens == 0)
         exchange->max_tokens = default_max_tokens(draft);
+    fb_read_transfer(draft, root);
     check_lengths(draft);
     if (fb_reader_ok(&draft->reader))
         add_choices(draft);

@@ -75,6 +75,7 @@ struct fb_exchange {
     size_t stop_count;
     int32_t samples, max_tokens; /* max_tokens is as asked for, before the context lowers it. */
     size_t prompt_count, choice_count;
+    int64_t most_cached_tokens;
 
     /* and the service's lock guards these, and all that follow. */
     fb_prompt *prompts;
@@ -109,16 +110,28 @@ struct fb_api {
     bool anthropic;
     void (*read)(fb_draft *draft, fb_field body);
     void (*write_reply)(const fb_exchange *exchange, fb_buffer *out);
+    fb_fault (*run)(fb_exchange *exchange,
+                    fb_text body);  /* In place of `read`, if it is not JSON. */
     const fb_stream_writer *stream; /* NULL if the API generates nothing. */
 };
 
 extern const fb_api fb_api_chat, fb_api_completions, fb_api_responses, fb_api_messages;
 extern const fb_api fb_api_count_tokens, fb_api_tokenize, fb_api_detokenize;
 
+/* ---- fleet.c ---- */
+
+/* To a decode worker every prompt looks cached. So a prefill worker adds its own count to a reply,
+ * the router copies that to the next request, and the decode worker reports no more. */
+void fb_write_transfer(const fb_exchange *exchange, fb_buffer *out);
+void fb_read_transfer(fb_draft *draft, fb_field body);
+
 /* ---- service.c ---- */
 
 fb_engine *fb_service_engine(const fb_service *service);
 const fb_service_options *fb_service_settings(const fb_service *service);
+
+/* For a failure of the engine that no step will report. */
+void fb_service_fail(fb_service *service, fb_status status, const fb_error *err);
 
 /* ---- answers.c ---- */
 

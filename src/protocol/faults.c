@@ -44,7 +44,8 @@ fb_fault fb_fault_of(int http_status, const char *format, ...)
 fb_fault fb_fault_of_status(fb_status status, const char *message)
 {
     bool clients = status == FB_INVALID || status == FB_TOO_LONG;
-    fb_fault fault = fb_fault_of(clients ? 400 : status == FB_NO_MEMORY ? 503 : 500, "%s", message);
+    bool passing = status == FB_NO_MEMORY || status == FB_UNAVAILABLE;
+    fb_fault fault = fb_fault_of(clients ? 400 : passing ? 503 : 500, "%s", message);
 
     fault.code = status == FB_TOO_LONG ? FB_CODE_TOO_LONG : NULL;
     return fault;

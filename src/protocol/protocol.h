@@ -18,6 +18,9 @@ typedef struct fb_exchange fb_exchange;
 /* The API that takes a POST to this path, or NULL. */
 const fb_api *fb_api_at(const char *path);
 
+/* The same for a server, where a vision worker has one more, for fb_exchange_start_text only. */
+const fb_api *fb_api_served_at(const fb_engine *engine, const char *path);
+
 /* ---- Errors ---- */
 
 typedef struct {

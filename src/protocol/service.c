@@ -114,6 +114,13 @@ static void give_up(fb_service *service, fb_status status, const fb_error *err)
     }
 }
 
+void fb_service_fail(fb_service *service, fb_status status, const fb_error *err)
+{
+    pthread_mutex_lock(&service->lock);
+    give_up(service, status, err);
+    unlock(service);
+}
+
 static void *run_steps(void *argument)
 {
     fb_service *service = argument;
@@ -330,9 +337,11 @@ void fb_exchange_start_text(fb_exchange *exchange, fb_text body)
     fb_fault fault = exchange->fault;
 
     pthread_mutex_unlock(&exchange->service->lock);
-    if (!fault.http_status && fb_body_parse(body, &json, &fault.error) != FB_OK)
+    if (!fault.http_status && exchange->api->run)
+        fault = exchange->api->run(exchange, body);
+    else if (!fault.http_status && fb_body_parse(body, &json, &fault.error) != FB_OK)
         fault.http_status = 400;
-    if (fault.http_status)
+    if (fault.http_status || exchange->api->run)
         launch(exchange, &fault, NULL);
     else
         fb_exchange_start(exchange, json);

@@ -85,6 +85,7 @@ static void show_model(const fb_server *server, struct evhttp_request *request, 
 /* For probes and scrapers, which have no key. Returns false if the path is none of these. */
 static bool serve_status(fb_server *server, struct evhttp_request *request, const char *path)
 {
+    const fb_info *info = fb_engine_info(server->engine);
     bool serving = server->phase == FB_SERVING;
     fb_buffer body = {0};
 
@@ -92,8 +93,8 @@ static bool serve_status(fb_server *server, struct evhttp_request *request, cons
         fb_emit(&body, "{'status':%s}", serving ? "ok" : "draining");
         fb_send(request, serving ? 200 : 503, JSON, &body);
     } else if (strcmp(path, "/version") == 0) {
-        fb_emit(&body, "{'version':%s,'numerics':%s}", FB_VERSION,
-                fb_engine_info(server->engine)->numerics);
+        fb_emit(&body, "{'version':%s,'numerics':%s,'store_id':%s}", FB_VERSION, info->numerics,
+                *info->store_id ? info->store_id : NULL);
         fb_send(request, 200, JSON, &body);
     } else if (strcmp(path, "/metrics") == 0) {
         fb_write_metrics(server, &body);
@@ -125,7 +126,7 @@ void fb_route(struct evhttp_request *request, void *argument)
     const char *path = named ? named : "";
     enum evhttp_cmd_type method = evhttp_request_get_command(request);
     bool reading = method == EVHTTP_REQ_GET || method == EVHTTP_REQ_HEAD;
-    const fb_api *api = fb_api_at(path);
+    const fb_api *api = fb_api_served_at(server->engine, path);
     fb_fault fault = fb_check_origin(server, request);
 
     if (!fault.http_status) {

@@ -2,7 +2,9 @@
 #include <png.h>
 #include <stdlib.h>
 
+#include "engine/engine.h"
 #include "engine/harness.h"
+#include "engine/images.h"
 
 #define MAX_IMAGES 16
 
@@ -127,6 +129,104 @@ static void the_prefix_cache_goes_by_the_pixels(void **state)
     }
 }
 
+static void the_encoder_runs_once_for_the_same_pixels(void **state)
+{
+    fb_options options = plain_options();
+
+    (void)state;
+    reopen(&options);
+
+    fb_image images[] = {noise_image(90, 90, 0), noise_image(90, 90, 20), {0}};
+
+    images[2] = images[0];
+    images[2].at = 40;
+    for (int round = 0; round < 2; round++) {
+        fb_request request = request_with(images, 3, 60);
+
+        complete(&request);
+        assert_int_equal(fb_engine_stats(engine).encoded_images, 2);
+    }
+}
+
+static void a_running_answer_waits_for_one_large_image_a_step(void **state)
+{
+    fb_options options = plain_options();
+    fb_image images[3];
+
+    (void)state;
+    options.max_num_batched_tokens = 256;
+    reopen(&options);
+    for (size_t i = 0; i < FB_COUNT(images); i++)
+        images[i] = noise_image(400, 300, 64 * i);
+
+    fb_request request = request_with(images, FB_COUNT(images), 200);
+    fb_request text = request_for(random_tokens(5), 5, 20);
+    const answer *running = submit(&text, NULL);
+
+    step_once();
+    submit(&request, NULL);
+    for (size_t step = 1; step <= FB_COUNT(images); step++) {
+        step_once();
+        assert_int_equal(running->count, 1 + step);
+        assert_int_equal(fb_engine_stats(engine).encoded_images, step);
+    }
+    drain();
+}
+
+static void encode_images(const fb_request *request)
+{
+    fb_placed_image *images = fb_images_copy(request);
+
+    for (size_t i = 0; i < request->image_count; i++) {
+        fb_buffer body = {0};
+
+        fb_image_request_write(&engine->role.entries, &images[i].canvas, &body);
+        assert_ok(fb_encode_image(engine, (fb_text){body.data, body.length}, &err));
+        fb_buffer_free(&body);
+    }
+    free(images);
+}
+
+/* The second image crosses the last page's start, so the decode worker needs it too. */
+static void workers_hand_over_the_same_bits(void **state)
+{
+    fb_options options = plain_options();
+
+    (void)state;
+    reopen(&options);
+
+    fb_image images[] = {noise_image(300, 200, 20), noise_image(400, 300, 240)};
+    fb_request request = request_with(images, 2, 310), capped = request;
+    const answer *expected = complete(&request), *ours;
+
+    capped.max_tokens = 1;
+    options.no_prefix_caching = options.no_speculation = false;
+    options.kv_store = test_folder();
+    options.role = FB_WORKER_DECODE;
+    reopen(&options);
+    assert_int_equal(complete(&request)->end.status, FB_UNAVAILABLE);
+
+    options.role = FB_WORKER_VISION;
+    reopen(&options);
+    encode_images(&request);
+    assert_fails(fb_submit(engine, &request, NULL, &err), FB_INVALID, "generates no text");
+
+    options.role = FB_WORKER_PREFILL;
+    reopen(&options);
+    assert_int_equal(complete(&capped)->tokens[0], expected->tokens[0]);
+    assert_int_equal(fb_engine_stats(engine).failed_handovers, 0);
+
+    options.role = FB_WORKER_DECODE;
+    reopen(&options);
+    ours = complete(&request);
+    assert_same(ours, expected, 1);
+    assert_int_equal(ours->end.cached_tokens, 256);
+    assert_int_equal(fb_engine_stats(engine).encoded_images, 0);
+
+    request.cache_salt = fb_text_of("no page was stored under this");
+    assert_same(complete(&request), expected, 1);
+}
+
 /* The results come in another order than their calls, and the prompt has them in the calls'. */
 static void rendering_lists_images_in_the_prompts_order(void **state)
 {
@@ -205,11 +305,15 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         image_test(images_give_the_same_bits_in_any_batch, CPU),
         image_test(the_prefix_cache_goes_by_the_pixels, CPU),
+        image_test(the_encoder_runs_once_for_the_same_pixels, CPU),
+        image_test(a_running_answer_waits_for_one_large_image_a_step, CPU),
+        image_test(workers_hand_over_the_same_bits, CPU),
         image_test(rendering_lists_images_in_the_prompts_order, CPU),
         image_test(misplaced_images_are_refused, CPU),
         subject_test(a_text_model_takes_no_images, DENSE, CPU),
         image_test(images_give_the_same_bits_in_any_batch, CUDA),
         image_test(the_prefix_cache_goes_by_the_pixels, CUDA),
+        image_test(workers_hand_over_the_same_bits, CUDA),
     };
 
     return run_subject_tests(tests, argc, argv);

@@ -112,7 +112,7 @@ static fb_span prompt_of_images(int32_t sequence, int32_t count, int32_t logit_c
         fb_canvas canvas = fb_canvas_plan(&rules, i == 0 ? 100 : 42, i == 1 ? 150 : 42);
 
         paint(&canvas, i);
-        images[i] = (fb_placed_image){canvas, length};
+        images[i] = (fb_placed_image){.canvas = canvas, .first = length};
         for (int32_t k = 0; k < canvas.tokens + (i + 2) % 5; k++, length++)
             tokens[length] = k < canvas.tokens ? rig.model->info.image_token : 20 + length;
     }

@@ -34,7 +34,7 @@ static void on_moe(fb_backend *backend, const fb_moe_op *op)
 static void count_rows(const char *folder, int32_t length, int32_t cached, int32_t chunk)
 {
     int32_t pages = FB_CEIL_DIV(length, FB_PAGE_TOKENS);
-    fb_model_limits limits = {chunk, 1, 1, length, pages, 0, false};
+    fb_model_limits limits = {chunk, 1, 1, length, pages, 0, .drafts = false};
     int32_t *zeros = rig_alloc(length, sizeof *zeros);
     fb_span span = {zeros, .exact_from = length - 1, cached, zeros, zeros};
     fb_backend *backend = idle_backend();

@@ -54,7 +54,7 @@ static const char *const wrong_dense[][2] = {
     {"{'hidden_act': 'gelu'}", "hidden_act"},
 };
 
-static const fb_model_limits limits = {16, 1, 6, 128, 1, 0, true};
+static const fb_model_limits limits = {16, 1, 6, 128, 1, 0, .drafts = true};
 
 static void wrong_configs_are_named(void **state)
 {

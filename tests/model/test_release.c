@@ -312,7 +312,7 @@ static void assert_far_row_is_gathered(const v41_model *m, int fd)
 
 static void the_release_loads(void **state)
 {
-    const fb_model_limits limits = {16, 1, 6, 128, 1, 0, true};
+    const fb_model_limits limits = {16, 1, 6, 128, 1, 0, .drafts = true};
     fb_backend *backend = idle_backend();
     int fd = write_release(*state);
     fb_model_footprint footprint;

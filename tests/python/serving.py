@@ -58,35 +58,10 @@ def events_of(reply: http.client.HTTPResponse) -> Iterator[Any]:
             yield data
 
 
-class Server:
-    """A context manager. On leaving, the server must shut down cleanly, sanitizers included."""
+class Client:
+    """Calls whatever listens at a port of loopback."""
 
-    def __init__(self, program: Path, model: Path | str, *flags: Any, **popen: Any):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        command = [str(word) for word in (program, "serve", "-m", model, "--port", 0, *flags)]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log, **popen)
-        wait_until(lambda: "Serving" in self.log or self.process.poll() is not None)
-        found = re.search(r"Serving .* at (http://\S+:(\d+))", self.log)
-        assert found, self.log
-        self.url, self.port = found[1], int(found[2])
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, failure: Any, *_: Any) -> None:
-        try:
-            self.process.send_signal(signal.SIGKILL if failure else signal.SIGTERM)
-            status = self.process.wait(PATIENCE_SECONDS)
-            assert failure or status == 0, self.log
-        finally:
-            self.process.kill()
-            self._folder.cleanup()
-
-    @property
-    def log(self) -> str:
-        return self._log.read_text(errors="replace")
+    port: int
 
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
@@ -102,7 +77,8 @@ class Server:
     ) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method, path, content, {"Connection": "close", **(headers or {})})
+        usual = {"Connection": "close", "Content-Type": "application/json"}
+        connection.request(method, path, content, usual | (headers or {}))
         return connection.getresponse()
 
     def call(self, path: str, body: Any = None, **options: Any) -> tuple[int, Any]:
@@ -125,3 +101,44 @@ class Server:
             lines = reply.read().decode().splitlines()
         (line,) = (line for line in lines if line.startswith(name + "{") and label in line)
         return float(line.split()[-1])
+
+
+class Server(Client):
+    """A context manager. On leaving, the server must shut down cleanly, sanitizers included."""
+
+    def __init__(self, program: Path, model: Path | str, *flags: Any, **popen: Any):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        self._command, self._flags = [program, "serve", "-m", model], flags
+        self._popen, self.port = popen, 0
+        self.start()
+
+    def start(self) -> None:
+        """After `kill`, at the same port."""
+        command = [str(word) for word in (*self._command, "--port", self.port, *self._flags)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, **self._popen)
+        wait_until(lambda: "Serving" in self.log or self.process.poll() is not None)
+        found = re.search(r"Serving .* at (http://\S+:(\d+))", self.log)
+        assert found, self.log
+        self.url, self.port = found[1], int(found[2])
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        try:
+            self.process.send_signal(signal.SIGKILL if failure else signal.SIGTERM)
+            status = self.process.wait(PATIENCE_SECONDS)
+            assert failure or status == 0, self.log
+        finally:
+            self.process.kill()
+            self._folder.cleanup()
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")

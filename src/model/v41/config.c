@@ -203,7 +203,7 @@ static void read_drafter(v41_model *m, fb_config *text, int32_t stages)
         m->layers[ids[i]].tap = i;
         drafter->last_target = ids[i];
     }
-    m->base.info.draft_length = drafter->block_size;
+    m->base.info.draft_length = m->base.limits.role == FB_WORKER_PREFILL ? 0 : drafter->block_size;
 }
 
 /* Appends `bytes` to a page, and returns where they start. */

@@ -59,6 +59,11 @@ static double experts_hit(fb_model *model)
     return layers ? (double)distinct / layers : 0;
 }
 
+static fb_status encode(fb_model *model, const fb_canvas *canvas, void *embeddings, fb_error *err)
+{
+    return fb_vision_export(&((v41_model *)model)->vision, canvas, embeddings, err);
+}
+
 static void release(fb_model *model)
 {
     v41_model *m = (v41_model *)model;
@@ -75,5 +80,6 @@ const fb_family fb_v41_family = {.size_bytes = sizeof(v41_model),
                                  .scramble = scramble,
                                  .floor = fb_v41_floor,
                                  .draft = fb_v41_draft,
+                                 .encode = encode,
                                  .experts_hit = experts_hit,
                                  .release = release};

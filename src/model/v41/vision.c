@@ -128,18 +128,26 @@ static void make_activations(fb_vision *v, int32_t model_dim, fb_loader *loader)
                                 FB_IMAGE_MARKS + FB_VISION_SLOTS * rules.max_tokens, model_dim);
     v->keys_values = (fb_cache){
         backend->alloc(backend, FB_CEIL_DIV(rows, FB_PAGE_TOKENS) * page_bytes), page_bytes};
-    loader->staging_bytes += staged_bytes(v->model) + fb_vision_place_staged_bytes(v->model);
+    loader->staging_bytes += staged_bytes(v->model);
 }
 
 void fb_vision_load(fb_vision *v, int32_t model_dim, fb_loader *loader)
 {
+    fb_worker_role role = v->model->limits.role;
+
     if (loader->checkpoint && !fb_checkpoint_find(loader->checkpoint, "vision.norm.weight"))
         v->model->info.images = (fb_canvas_rules){0};
     if (!v->model->info.images.max_tokens)
         return;
-    load_weights(v, model_dim, loader);
-    if (loader->status == FB_OK)
-        make_activations(v, model_dim, loader);
+    if (role == FB_WORKER_PREFILL || role == FB_WORKER_DECODE) {
+        v->outputs = fb_load_tensor(loader, FB_BF16, 1, model_dim); /* For its layout. */
+    } else {
+        load_weights(v, model_dim, loader);
+        if (loader->status == FB_OK)
+            make_activations(v, model_dim, loader);
+    }
+    v->model->info.embedding_bytes = v->outputs.stride * v->outputs.item_bytes;
+    loader->staging_bytes += fb_vision_place_staged_bytes(v->model);
 }
 
 /* The forward pass. */

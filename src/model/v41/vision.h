@@ -8,7 +8,7 @@
 #define FB_VISION_SLOTS 16 /* The images whose output is kept. */
 
 /* The first rows of `outputs`. The slots follow, with max_tokens rows each. */
-enum { FB_IMAGE_START, FB_IMAGE_NEWLINE, FB_IMAGE_END, FB_IMAGE_MARKS };
+enum { FB_IMAGE_START, FB_IMAGE_NEWLINE, FB_IMAGE_END };
 
 typedef struct {
     const float *attention_norm, *mlp_norm;
@@ -49,7 +49,11 @@ void fb_vision_encode(const fb_vision *vision, const fb_canvas *canvas, int32_t 
  * device. */
 const uint8_t *fb_vision_place(fb_vision *vision, const fb_step_rows *step, fb_tensor streams);
 
-/* The most that fb_vision_place stages, beside what encoding does. */
+/* See fb_model_encode. */
+fb_status fb_vision_export(fb_vision *vision, const fb_canvas *canvas, void *embeddings,
+                           fb_error *err);
+
+/* The most that either of those stages, beside what encoding does. */
 size_t fb_vision_place_staged_bytes(const fb_model *model);
 
 /* The most images in a step: the smallest has a start, a cell, a newline and an end. */

@@ -63,8 +63,6 @@ static void load_attention(const v41_model *m, v41_layer *layer, fb_loader *load
     layer->wq_a = load_fp8(loader, "wq_a", m->q_rank, m->dim, 1);
     layer->q_norm = fb_load_norm(loader, "q_norm", m->q_rank);
     layer->wq_b = load_fp8(loader, "wq_b", q_dim, m->q_rank, 1);
-    layer->wkv = load_fp8(loader, "wkv", FB_HEAD_DIM, m->dim, 1);
-    layer->kv_norm = fb_load_norm(loader, "kv_norm", FB_HEAD_DIM);
     layer->sinks = load_f32(loader, "attn_sink", m->heads, 0, 1);
     wo_a.weight = fb_load_weight(loader, "wo_a", FB_WEIGHT_FP8, low_dim, q_dim / m->o_groups, 1);
     layer->wo_a = fb_load_spec(loader, wo_a);
@@ -153,6 +151,11 @@ static void load_layer(v41_model *m, int32_t index, fb_loader *loader)
 
     snprintf(name, sizeof name, "%s.%d.", is_stage ? "mtp" : "layers",
              is_stage ? index - m->layer_count : index);
+    fb_loader_enter(loader, "%sattn.", name);
+    layer->wkv = load_fp8(loader, "wkv", FB_HEAD_DIM, m->dim, 1);
+    layer->kv_norm = fb_load_norm(loader, "kv_norm", FB_HEAD_DIM);
+    if (is_stage && m->base.info.draft_length == 0)
+        return; /* Those two fill its window. */
     layer->attention_mixer = load_mixer(m, loader, name, "attn");
     layer->ffn_mixer = load_mixer(m, loader, name, "ffn");
     fb_loader_enter(loader, "%sattn.", name);
@@ -163,27 +166,34 @@ static void load_layer(v41_model *m, int32_t index, fb_loader *loader)
         load_engram(m, layer->engram, loader);
 }
 
-static void load_drafter(v41_model *m, fb_loader *loader)
+/* What fills the drafter's windows. */
+static void load_context(v41_model *m, fb_loader *loader)
 {
     v41_drafter *drafter = &m->drafter;
-    int32_t vocabulary = m->base.info.vocab_size, rank = drafter->markov_rank;
-    int32_t rows = m->base.limits.rows, spans = m->base.limits.spans;
-    int32_t taps_dim = drafter->tap_count * m->dim, draft_rows = spans * drafter->block_size;
+    int32_t rows = m->base.limits.rows, taps_dim = drafter->tap_count * m->dim;
 
     fb_loader_enter(loader, "mtp.0.");
     drafter->main_proj = load_fp8(loader, "main_proj", m->dim, taps_dim, 1);
     drafter->main_norm = fb_load_norm(loader, "main_norm", m->dim);
+    drafter->taps = fb_load_tensor(loader, FB_BF16, rows, taps_dim);
+    drafter->taps_q8 = fb_load_tensor(loader, FB_Q8, rows, taps_dim);
+    drafter->context = fb_load_tensor(loader, FB_BF16, rows, m->dim);
+    drafter->context_q8 = fb_load_tensor(loader, FB_Q8, rows, m->dim);
+    drafter->context_kv = fb_load_tensor(loader, FB_BF16, rows, m->stage_count * FB_HEAD_DIM);
+}
+
+static void load_drafter(v41_model *m, fb_loader *loader)
+{
+    v41_drafter *drafter = &m->drafter;
+    int32_t vocabulary = m->base.info.vocab_size, rank = drafter->markov_rank;
+    int32_t spans = m->base.limits.spans, draft_rows = spans * drafter->block_size;
+
     fb_loader_enter(loader, "mtp.%d.", m->stage_count - 1);
     drafter->norm = fb_load_norm(loader, "norm", m->dim);
     drafter->markov_embed = fb_load_table(loader, "markov_head.embed", vocabulary, rank);
     drafter->markov_head = load_bf16(loader, "markov_head.head", vocabulary, rank);
     drafter->confidence_head = load_bf16(loader, "confidence_head.proj", 1, m->dim + rank);
 
-    drafter->taps = fb_load_tensor(loader, FB_BF16, rows, taps_dim);
-    drafter->taps_q8 = fb_load_tensor(loader, FB_Q8, rows, taps_dim);
-    drafter->context = fb_load_tensor(loader, FB_BF16, rows, m->dim);
-    drafter->context_q8 = fb_load_tensor(loader, FB_Q8, rows, m->dim);
-    drafter->context_kv = fb_load_tensor(loader, FB_BF16, rows, m->stage_count * FB_HEAD_DIM);
     drafter->h_and_e = fb_load_tensor(loader, FB_BF16, draft_rows, m->dim + rank);
     drafter->markov_logits = fb_load_tensor(loader, FB_F32, spans, vocabulary);
     drafter->confidences = fb_load_tensor(loader, FB_F32, draft_rows, 1);
@@ -265,17 +275,21 @@ void fb_v41_load(fb_model *model, fb_loader *loader)
     const float *window = fb_load_floats(loader, m->window_frequencies, FB_ROPE_DIM / 2);
     const float *global = fb_load_floats(loader, m->global_frequencies, FB_ROPE_DIM / 2);
 
+    fb_vision_load(&m->vision, m->dim, loader);
+    if (model->limits.role == FB_WORKER_VISION)
+        return;
     if (m->engram_count > 0)
         fb_engram_load_classes(&m->lookup, model->info.vocab_size, loader);
     m->embed = fb_load_table(loader, "embed", model->info.vocab_size, m->dim);
     m->head = load_bf16(loader, "head", model->info.vocab_size, m->dim);
     m->norm = fb_load_norm(loader, "norm", m->dim);
-    fb_vision_load(&m->vision, m->dim, loader);
     for (int32_t index = 0; index < m->layer_count + m->stage_count; index++) {
         m->layers[index].frequencies = m->layers[index].ratio ? global : window;
         load_layer(m, index, loader);
     }
     if (m->stage_count > 0)
+        load_context(m, loader);
+    if (model->info.draft_length > 0)
         load_drafter(m, loader);
     if (loader->status == FB_OK)
         make_activations(m, loader);
