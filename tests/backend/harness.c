@@ -11,9 +11,10 @@
 #define CPU_MAX_ROWS 200
 #define DETAILED_FAILURES 3
 
-const int32_t batch_sizes[] = {2,   3,   4,   5,   6,   7,   8,    9,    16,   17,   32,  33,
-                               48,  49,  64,  65,  96,  97,  128,  129,  160,  161,  192, 193,
-                               256, 257, 385, 512, 513, 769, 1025, 2100, 4097, 8192, 0};
+const int32_t batch_sizes[] = {2,   3,   4,   5,    6,    7,    8,    9,   13,  14,  16,
+                               17,  30,  31,  32,   33,   48,   49,   64,  65,  96,  97,
+                               128, 129, 132, 133,  160,  161,  192,  193, 256, 257, 385,
+                               512, 513, 769, 1025, 2100, 4097, 8192, 0};
 
 /* It lasts as long as the trial. */
 static void *allocate(const trial *t, size_t bytes)

@@ -1,6 +1,5 @@
 /* Sparse attention: checks the counts, and picks the kernels for the number of rows. */
 #include "backend/cuda/attend.cuh"
-#include "backend/cuda/tuning.cuh"
 
 namespace fb
 {
@@ -9,7 +8,7 @@ void attend(fb_backend *backend, const fb_attend_op *op)
 {
     using namespace attention;
     /* Two blocks of the split kernels fit a multiprocessor. Beyond that, whole rows are faster. */
-    const int MOST_SPLIT_ROWS = tuning("SPLIT", 30);
+    constexpr int MOST_SPLIT_ROWS = 30;
     Device &d = device(backend);
 
     if (op->queries.cols > HEADS * FB_HEAD_DIM)
@@ -19,10 +18,18 @@ void attend(fb_backend *backend, const fb_attend_op *op)
     if (op->ratio && op->selection.cols > SELECTED_TILES * TILE)
         return fail(d, FB_INVALID, "index_topk is %d, and the CUDA back end takes at most %d",
                     op->selection.cols, SELECTED_TILES * TILE);
+    if (op->rows.count == 0)
+        return;
+    assert(op->queries.stride % FB_HEAD_DIM == 0);
+    constexpr int HEAD_BYTES = FB_HEAD_DIM * sizeof(bf16);
+    int64_t heads = ((op->rows.count - 1) * op->queries.stride + op->queries.cols) / FB_HEAD_DIM;
+    CUtensorMap queries =
+        byte_matrix_map(d, op->queries.data, heads, HEAD_BYTES, HEAD_BYTES, HEADS);
+
     if (op->rows.count > std::min(MOST_SPLIT_ROWS, d.sm_count))
-        attend_whole_rows(d, *op, d.after_product);
-    else if (op->rows.count > 0)
-        attend_split_rows(d, *op, d.after_product);
+        attend_whole_rows(d, *op, queries, d.after_product);
+    else
+        attend_split_rows(d, *op, queries, d.after_product);
 }
 
 } // namespace fb

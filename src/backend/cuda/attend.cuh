@@ -3,13 +3,15 @@
  *
  * Shapes  A row's entries are cut into tiles of 64: the window's, oldest first, then the selected
  *         ones. Each list's last tile repeats an entry to fill up, with no weight. A warpgroup
- * works on all 64 heads at once; fewer heads are filled up the same way. Order   A score sums its
- * channels in the order of `chunk_offset`. A tile's weights are bf(2^(score - level)), where the
- * level is the tile's own top score, rounded up to a multiple of 16; so tiles are weighed
- * independently. They are then mixed one after another, in the tensor core's accumulator. Changes
- * of level are exact powers of two, and rare.
+ *         works on 64 heads at once; with fewer, it reads on past them and drops those results.
+ * Order   A score sums its channels in ascending order. A tile's weights are bf(2^(score - level)),
+ *         where the level is the tile's own top score, rounded up to a multiple of 16; so tiles
+ *         are weighed independently. They are then mixed one after another, in the tensor core's
+ *         accumulator. Changes of level are exact powers of two, and rare.
  */
 #pragma once
+
+#include <utility>
 
 #include "backend/cuda/device.cuh"
 #include "backend/cuda/entries.cuh"
@@ -25,8 +27,8 @@ constexpr int TILE_BYTES = FB_HEAD_DIM / 64 * SLAB_BYTES;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 /* `early` says that entries and selections may be read before the wait. */
-void attend_whole_rows(Device &, const fb_attend_op &, bool early);
-void attend_split_rows(Device &, const fb_attend_op &, bool early);
+void attend_whole_rows(Device &, const fb_attend_op &, const CUtensorMap &queries, bool early);
+void attend_split_rows(Device &, const fb_attend_op &, const CUtensorMap &queries, bool early);
 
 /* What one row attends to. */
 struct Entries {
@@ -87,19 +89,20 @@ __device__ inline void locate(const fb_attend_op &op, const fb_row &row, int ind
                        : global_entry(op.entries, pages[i], place_of(positions[i], op.ratio));
 }
 
-/* 32 channels of an entry, still packed. */
+/* 32 channels of an entry, still packed. Neighbouring lanes can take its four chunks in different
+ * orders, from 0 to 3, so that their stores use different banks. */
 struct Block {
     uint4 codes[2];
     uint32_t scales;
 
     template <bool WINDOW>
-    __device__ void load(const uint8_t *entry, int block)
+    __device__ void load(const uint8_t *entry, int block, int order)
     {
         auto *words = reinterpret_cast<const uint4 *>(entry);
 
         __builtin_assume(__isGlobal(entry));
         if (WINDOW) {
-            codes[0] = words[2 * block], codes[1] = words[2 * block + 1];
+            codes[0] = words[2 * block + order / 2], codes[1] = words[2 * block + 1 - order / 2];
             scales = entry[FB_HEAD_DIM + block];
         } else {
             codes[0] = words[block];
@@ -107,36 +110,41 @@ struct Block {
         }
     }
 
-    /* Calls store(i, chunk) for its four chunks of 8 bf16. */
+    /* For each i, calls store(i, chunk i ^ order), with 8 bf16. */
     template <bool WINDOW, typename Store>
-    __device__ void widen(Store store) const
+    __device__ void widen(int order, Store store) const
     {
+        auto swapped = [](auto a, auto b, bool swap) {
+            return swap ? std::pair(b, a) : std::pair(a, b);
+        };
+
         if (WINDOW) {
-            uint32_t factor = power_factor(scales, E4M3_LIFT);
+            uint32_t factor = e8m0_factor(scales, E4M3_LIFT);
 
-            store(0, widen_e4m3_words(codes[0].x, codes[0].y, factor));
-            store(1, widen_e4m3_words(codes[0].z, codes[0].w, factor));
-            store(2, widen_e4m3_words(codes[1].x, codes[1].y, factor));
-            store(3, widen_e4m3_words(codes[1].z, codes[1].w, factor));
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                auto [a, c] = swapped(codes[i].x, codes[i].z, order & 1);
+                auto [b, d] = swapped(codes[i].y, codes[i].w, order & 1);
+
+                store(2 * i, widen_e4m3(a, b, factor));
+                store(2 * i + 1, widen_e4m3(c, d, factor));
+            }
         } else {
-            float2 scale = unpack_e4m3(scales);
-            float lift = __uint_as_float((127 + E2M1_LIFT) << 23);
-            uint32_t first = twice_bf16(scale.x * lift), second = twice_bf16(scale.y * lift);
+            uint32_t factors =
+                e4m3_factors(permute_bytes(scales, 0, order & 2 ? 0x4401 : 0x4410), E2M1_LIFT);
+            auto [a, c] = swapped(codes[0].x, codes[0].z, order & 2);
+            auto [b, d] = swapped(codes[0].y, codes[0].w, order & 2);
 
-            store(0, widen_e2m1_word(codes[0].x, first));
-            store(1, widen_e2m1_word(codes[0].y, first));
-            store(2, widen_e2m1_word(codes[0].z, second));
-            store(3, widen_e2m1_word(codes[0].w, second));
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                auto [first, second] = swapped(i ? c : a, i ? d : b, order & 1);
+
+                store(2 * i, widen_e2m1_in_order(first, twice_half(factors, i)));
+                store(2 * i + 1, widen_e2m1_in_order(second, twice_half(factors, i)));
+            }
         }
     }
 };
-
-/* Where chunk i of a block lies in a row of a tile of queries or entries. Channels are shuffled so
- * that neither 8 neighbouring chunks nor chunk i of 8 neighbouring blocks share a bank. */
-__host__ __device__ constexpr int chunk_offset(int row, int block, int i)
-{
-    return (block / 8 * 4 + i) * SLAB_BYTES + swizzled(row, block % 8 ^ 2 * i);
-}
 
 /* A thread's share of half a tile's channels: one block of four entries. */
 struct HalfTile {
@@ -148,22 +156,29 @@ struct HalfTile {
         return threadIdx.x % WARPGROUP / 8 + 16 * i;
     }
 
-    template <bool WINDOW, typename Find>
-    __device__ void load(int half, Find entry)
+    __device__ static int order()
+    {
+        return threadIdx.x % 8 / 2;
+    }
+
+    template <bool WINDOW>
+    __device__ void load(int half, const uint8_t *const (&entries)[ENTRIES])
     {
 #pragma unroll
         for (int i = 0; i < ENTRIES; i++)
-            blocks[i].load<WINDOW>(entry(i), 8 * half + threadIdx.x % 8);
+            blocks[i].load<WINDOW>(entries[i], 8 * half + threadIdx.x % 8, order());
     }
 
     template <bool WINDOW>
     __device__ void store(int half, uint8_t *tile) const
     {
+        int first = order() * SLAB_BYTES + swizzled(slot(0), threadIdx.x % 2 * 4 + order());
+
 #pragma unroll
         for (int i = 0; i < ENTRIES; i++)
-            blocks[i].widen<WINDOW>([&](int chunk, uint4 values) {
+            blocks[i].widen<WINDOW>(order(), [&](int step, uint4 values) {
                 *reinterpret_cast<uint4 *>(tile + half * TILE_BYTES / 2 + 16 * i * 128 +
-                                           chunk_offset(slot(0), threadIdx.x % 8, chunk)) = values;
+                                           (first ^ 16 * step)) = values;
             });
     }
 };
@@ -173,39 +188,31 @@ __device__ inline int head_count(const fb_attend_op &op)
     return unsigned(op.queries.cols) / FB_HEAD_DIM;
 }
 
-/* A warpgroup starts copying a row's queries. Each warp takes 16 heads. */
-__device__ inline void request_queries(const fb_attend_op &op, int index, uint8_t *queries)
+/* One thread starts copying a row's queries. The map has a row for each head. */
+__device__ inline void request_queries(const fb_attend_op &op, const CUtensorMap &map, int index,
+                                       uint8_t *queries, Barrier &arrived)
 {
-    int lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 16;
-    const bf16 *from = row_of<bf16>(op.queries, index) + 8 * lane;
-
-#pragma unroll 8
-    for (int head = first; head < first + 16; head++)
+    arrived.arrive_expecting(TILE_BYTES);
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(
-                             queries + chunk_offset(head, 8 * half + lane / 4, lane % 4))),
-                         "l"(from + min(head, head_count(op) - 1) * FB_HEAD_DIM + 256 * half)
-                         : "memory");
+    for (int slab = TILE_BYTES / SLAB_BYTES - 1; slab >= 0; slab--)
+        copy_box(shared_address(queries) + slab * SLAB_BYTES, map, 128 * slab,
+                 index * (unsigned(op.queries.stride) / FB_HEAD_DIM), arrived);
 }
 
-/* Waits for the queries and turns them in place. A barrier must follow. */
+/* A warpgroup turns the queries in place. A fence and a barrier must follow. */
 __device__ inline void rotate_queries(const Rope &rope, uint8_t *queries)
 {
-    int lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 16 + lane / 8;
-    auto *at = reinterpret_cast<uint4 *>(queries);
-    auto offset = [&](int i) { return chunk_offset(first + 4 * i, 14 + lane % 8 / 4, lane % 4); };
+    int thread = threadIdx.x % WARPGROUP;
+    auto *at = reinterpret_cast<uint4 *>(queries + TILE_BYTES - SLAB_BYTES +
+                                         swizzled(thread / 8, thread % 8));
     uint4 chunks[4];
 
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        chunks[i] = at[offset(i) / 16];
+        chunks[i] = at[i * WARPGROUP];
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        at[offset(i) / 16] = rope.apply(chunks[i], lane % 8);
-    fence_async_proxy();
+        at[i * WARPGROUP] = rope.apply(chunks[i], thread % 8);
 }
 
 using Scores = float[TILE / 2];
@@ -235,6 +242,12 @@ __device__ inline float power_of_two(float exponent)
     return value;
 }
 
+/* For a whole number up to 0, without waiting for the unit that shares shared memory's queue. */
+__device__ inline float whole_power_of_two(float exponent)
+{
+    return __uint_as_float(__float_as_uint(fmaxf(exponent, -127) + (0x1p23f + 127)) << 23);
+}
+
 /* A thread's share of a tile's weights, for its two heads, as the next product takes them. */
 struct Weights {
     uint32_t pairs[TILE / 16][4];
@@ -260,6 +273,9 @@ struct Weights {
             for (int j = 0; j < TILE / 8; j++)
                 top = fmaxf(top, fmaxf(scores[4 * j + 2 * h], scores[4 * j + 2 * h + 1]));
             level[h] = 16 * ceilf(warp_max<4>(top) * (FACTOR / 16));
+        }
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
             sum[h] = 0;
 #pragma unroll
             for (int j = 0; j < TILE / 8; j++) {
@@ -301,7 +317,9 @@ struct Weights {
 /* The head of a thread's accumulators, for h = 0 or 1. */
 __device__ inline int head_of(int h)
 {
-    return threadIdx.x % WARPGROUP / 32 * 16 + 8 * h + threadIdx.x % 32 / 4;
+    unsigned thread = thread_again();
+
+    return thread % WARPGROUP / 32 * 16 + 8 * h + thread % 32 / 4;
 }
 
 /* A warpgroup's weighted sums of PARTS * WIDTH channels. */
@@ -319,16 +337,16 @@ struct Mixture {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             float top = fmaxf(level[h], weights.level[h]);
-            float take = power_of_two(weights.level[h] - top);
+            float take = whole_power_of_two(weights.level[h] - top);
 
-            keep[h] = level[h] == -INFINITY ? 1 : power_of_two(level[h] - top);
+            keep[h] = level[h] == -INFINITY ? 1 : whole_power_of_two(level[h] - top);
             level[h] = top;
             total[h] = fmaf(total[h], keep[h], weights.sum[h] * take);
 #pragma unroll
             for (int j = 0; j < TILE / 8; j++) {
                 uint32_t &pair = weights.pairs[j / 2][j % 2 * 2 + h];
 
-                pair = multiply_bf16(pair, twice_bf16(take));
+                pair = multiply_bf16(pair, twice_half(__float_as_uint(take), 1));
                 asm volatile("" : "+r"(pair));
             }
         }
@@ -373,9 +391,8 @@ struct Output {
 
     uint32_t pairs[2][CHUNKS];
 
-    /* column(c) is where chunk c lies among the mixture's channels. */
-    template <int PARTS, int WIDTH, typename Column>
-    __device__ Output(const Mixture<PARTS, WIDTH> &mixture, float2 sinks, Column column)
+    template <int PARTS, int WIDTH>
+    __device__ Output(const Mixture<PARTS, WIDTH> &mixture, float2 sinks)
     {
         float by[2];
 
@@ -387,21 +404,22 @@ struct Output {
         }
 #pragma unroll
         for (int i = 0; i < 2 * CHUNKS; i++) {
-            int h = i % 2, at = column(i / 2);
+            int h = i % 2, at = i / 2 * 8;
             const float *sums = &mixture.sums[at / WIDTH][at % WIDTH / 2 + 2 * h];
 
             pairs[h][i / 2] = pack_bf16(sums[0] * by[h], sums[1] * by[h]);
         }
     }
 
-    /* For the last slice only. */
-    __device__ void rotate(const Rope &rope)
+    /* For the last slice only. turn(i) is pair i's; the whole warp calls it. */
+    template <typename Turns>
+    __device__ void rotate(Turns turn)
     {
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             uint32_t &pair = pairs[i % 2][CHUNKS - 8 + i / 2];
 
-            pair = rope.apply(pair, i / 2 * 4 + threadIdx.x % 4);
+            pair = turn_pair(pair, turn(i / 2 * 4 + threadIdx.x % 4));
         }
     }
 
@@ -420,21 +438,28 @@ struct Output {
                           const Largest &largest) const
     {
         int heads = head_count(op), together = unsigned(heads) / op.out.groups;
-        int t = threadIdx.x % 4;
+        int t = thread_again() & 3;
+        float most[2] = {};
+        int groups[2];
+
+#pragma unroll
+        for (int h = 0; h < 2; h++)
+            groups[h] = unsigned(min(head_of(h), heads - 1)) / together;
+#pragma unroll 4
+        for (int i = t; i < together * SLICES; i += 4)
+#pragma unroll
+            for (int h = 0; h < 2; h++)
+                most[h] = fmaxf(most[h], (&largest[groups[h] * together][0])[i]);
+        float scales[2] = {q8_scale(warp_max<4>(most[0])), q8_scale(warp_max<4>(most[1]))};
 
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            int head = head_of(h), group = unsigned(min(head, heads - 1)) / together;
-            const float *peers = largest[group * together];
+            int head = head_of(h);
             uint8_t *out = row_of<uint8_t>(op.out, index) + head * FB_HEAD_DIM + slice * CHUNKS * 8;
-            float most = 0;
+            uint32_t by = twice_half(__float_as_uint(inverse_of_power(scales[h])), 1);
 
-#pragma unroll 4
-            for (int i = t; i < together * SLICES; i += 4)
-                most = fmaxf(most, peers[i]);
-            float scale = q8_scale(warp_max<4>(most)), by = inverse_of_power(scale);
-            if (slice == 0 && head == group * together && t == 0)
-                op.out.scales[int64_t(index) * op.out.groups + group] = scale;
+            if (slice == 0 && head == groups[h] * together && t == 0)
+                op.out.scales[int64_t(index) * op.out.groups + groups[h]] = scales[h];
 #pragma unroll
             for (int c = 0; c < CHUNKS; c += 4) {
                 uint2 chunk = transpose(to_e4m3(h, c, by), to_e4m3(h, c + 2, by));
@@ -446,10 +471,10 @@ struct Output {
     }
 
   private:
-    __device__ uint32_t to_e4m3(int h, int c, float by) const
+    __device__ uint32_t to_e4m3(int h, int c, uint32_t by) const
     {
-        float2 a = unpack_bf16(multiply_bf16(pairs[h][c], twice_bf16(by)));
-        float2 b = unpack_bf16(multiply_bf16(pairs[h][c + 1], twice_bf16(by)));
+        float2 a = unpack_bf16(multiply_bf16(pairs[h][c], by));
+        float2 b = unpack_bf16(multiply_bf16(pairs[h][c + 1], by));
 
         return pack_e4m3(a.x, a.y, b.x, b.y);
     }

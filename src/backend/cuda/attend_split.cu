@@ -20,12 +20,13 @@ constexpr int THREADS = 2 * WARPGROUP;
 
 struct WeighShared {
     uint8_t queries[TILE_BYTES], tile[TILE_BYTES];
+    Barrier asked;
 };
 
 /* Each warpgroup widens half of a tile's channels, and the first then scores it. */
 __global__ void __launch_bounds__(THREADS, 2)
-    weigh_entries(Turn turn, const __grid_constant__ fb_attend_op op, bool early,
-                  Weights::Stored *out)
+    weigh_entries(Turn turn, const __grid_constant__ fb_attend_op op,
+                  const __grid_constant__ CUtensorMap queries, bool early, Weights::Stored *out)
 {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<WeighShared *>(memory);
@@ -34,6 +35,10 @@ __global__ void __launch_bounds__(THREADS, 2)
     Entries entries(op, row);
     Rope rope(row.position, op.frequencies);
     HalfTile packed;
+    auto request = [&] {
+        if (warp_index() == 0 && elect_one())
+            request_queries(op, queries, index, shared.queries, shared.asked);
+    };
     auto load = [&](int wanted) {
         const uint8_t *found[HalfTile::ENTRIES];
         int slots[HalfTile::ENTRIES];
@@ -43,34 +48,42 @@ __global__ void __launch_bounds__(THREADS, 2)
             slots[i] = wanted * TILE + HalfTile::slot(i);
         locate(op, row, index, slots, found);
         if (wanted < entries.window_tiles())
-            packed.load<true>(half, [&](int i) { return found[i]; });
+            packed.load<true>(half, found);
         else
-            packed.load<false>(half, [&](int i) { return found[i]; });
+            packed.load<false>(half, found);
     };
 
+    if (threadIdx.x == 0) {
+        prefetch_map(queries);
+        shared.asked.init(1);
+        fence_async_proxy();
+    }
+    __syncthreads();
     /* The next kernel reads entries before its wait, so it may not start until they are there. */
     if (!early || tile >= entries.tiles())
         turn.wait();
     turn.release();
     if (tile >= entries.tiles())
         return;
-    if (!early && half == 0)
-        request_queries(op, index, shared.queries);
+    if (!early)
+        request();
     load(tile);
     if (early && half == 0) {
         turn.wait();
-        request_queries(op, index, shared.queries);
+        request();
     }
     for (; tile < entries.tiles(); tile += gridDim.x) {
         if (tile < entries.window_tiles())
             packed.store<true>(half, shared.tile);
         else
             packed.store<false>(half, shared.tile);
+        if (tile == blockIdx.x && half == 0) {
+            shared.asked.wait(0);
+            rotate_queries(rope, shared.queries);
+        }
         fence_async_proxy();
         if (tile + gridDim.x < entries.tiles())
             load(tile + gridDim.x);
-        if (tile == blockIdx.x && half == 0)
-            rotate_queries(rope, shared.queries);
         __syncthreads();
         if (half == 0) {
             Scores scores;
@@ -126,9 +139,9 @@ __device__ void widen_slice(const fb_attend_op &op, const fb_row &row, int index
         slots[i] = tile_of(i) * TILE + slot;
     locate(op, row, index, slots, found);
     for_each_block(
-        [&](int i, auto window) { blocks[i].load<window.value>(found[i], 2 * slice + side); });
+        [&](int i, auto window) { blocks[i].load<window.value>(found[i], 2 * slice + side, 0); });
     for_each_block([&](int i, auto window) {
-        blocks[i].widen<window.value>([&](int chunk, uint4 values) {
+        blocks[i].widen<window.value>(0, [&](int chunk, uint4 values) {
             *reinterpret_cast<uint4 *>(shared.slabs[tile_of(i)] +
                                        swizzled(slot, 4 * side + chunk)) = values;
         });
@@ -150,7 +163,7 @@ __device__ void send(float *to, float value, Barrier &barrier, int rank)
 __global__ void __launch_bounds__(THREADS, 2)
     mix_entries(Turn turn, const __grid_constant__ fb_attend_op op, const Weights::Stored *in)
 {
-    constexpr int AHEAD = 3; /* Tiles whose weights are on their way. */
+    constexpr int AHEAD = 8; /* Tiles whose weights are on their way. */
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<MixShared *>(memory);
     int index = blockIdx.y, slice = blockIdx.x;
@@ -168,28 +181,29 @@ __global__ void __launch_bounds__(THREADS, 2)
     fence_async_proxy();
     cooperative_groups::this_cluster().sync();
     if (warp_index() >= 4)
-        return;
+        return give_registers<24>();
+    take_registers<232>();
 
     Mixture<1, 64> mixture;
     Weights weights[AHEAD];
     in += index * MAX_TILES;
     turn.wait();
 #pragma unroll
-    for (int i = 0; i < AHEAD; i++)
-        weights[i].load(in[min(i, tiles - 1)]);
-    for (int first = 0; first < tiles; first += AHEAD)
+    for (int tile = 0; tile < AHEAD; tile++)
+        if (tile < tiles)
+            weights[tile].load(in[tile]);
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            if (first + i >= tiles)
-                break;
-            mixture.add(weights[i], shared.slabs[first + i]);
-            if (first + i + AHEAD < tiles)
-                weights[i].load(in[first + i + AHEAD]);
-        }
+    for (int tile = 0; tile < MAX_TILES; tile++) {
+        if (tile >= tiles)
+            break;
+        mixture.add(weights[tile % AHEAD], shared.slabs[tile]);
+        if (tile + AHEAD < MAX_TILES && tile + AHEAD < tiles)
+            weights[tile % AHEAD].load(in[tile + AHEAD]);
+    }
 
-    SliceOutput output(mixture, sinks, [](int chunk) { return 8 * chunk; });
+    SliceOutput output(mixture, sinks);
     if (slice == SLICES - 1)
-        output.rotate(rope);
+        output.rotate([&](int pair) { return rope.of(pair); });
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         float largest = output.largest(h);
@@ -205,7 +219,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 } // namespace
 
-void attend_split_rows(Device &d, const fb_attend_op &op, bool early)
+void attend_split_rows(Device &d, const fb_attend_op &op, const CUtensorMap &queries, bool early)
 {
     unsigned rows = op.rows.count, tiles = 0;
     auto *weights = Scratch{d}.take<Weights::Stored>(rows * MAX_TILES);
@@ -215,8 +229,8 @@ void attend_split_rows(Device &d, const fb_attend_op &op, bool early)
     unsigned tiles_a_block = ceil_div(tiles, d.sm_count / rows);
 
     launch(d, "attend: weigh", weigh_entries,
-           {{ceil_div(tiles, tiles_a_block), rows}, THREADS, sizeof(WeighShared)}, op, early,
-           weights);
+           {{ceil_div(tiles, tiles_a_block), rows}, THREADS, sizeof(WeighShared)}, op, queries,
+           early, weights);
     launch(d, "attend: mix", mix_entries, {{SLICES, rows}, THREADS, sizeof(MixShared), SLICES}, op,
            weights);
 }

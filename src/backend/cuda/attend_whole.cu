@@ -1,11 +1,11 @@
 /* Sparse attention for many rows: each block takes whole rows, one after another.
  *
  * Shapes  See fb_attend_op and attend.cuh.
- * Launch  One block a multiprocessor, of four warpgroups that form a pipeline over tiles. One
- * widens entries into shared memory, one scores and weighs them, and two mix 256 channels each. The
- *         pipeline runs on from row to row.
+ * Launch  One block a multiprocessor, of four warpgroups that form a pipeline over tiles, which
+ *         runs on from row to row. One widens entries into shared memory, one scores and weighs
+ *         them, and two mix 256 channels each.
  * Order   See attend.cuh.
- * Bound   A tile takes 2,048 cycles of the tensor cores, and about 2,400 of shared memory's port.
+ * Bound   A tile takes 2,048 cycles of the tensor cores, and about 2,500 of shared memory's port.
  */
 #include "backend/cuda/attend.cuh"
 
@@ -15,18 +15,33 @@ namespace
 {
 
 constexpr int THREADS = 4 * WARPGROUP, SLOTS = MAX_TILES * TILE;
-enum { WIDENERS = 1, SCORERS, MIXERS }; /* Barriers among a role's threads. */
+enum { SCORERS = 1, MIXERS }; /* Barriers among a role's threads. */
 
 using HalfOutput = Output<FB_HEAD_DIM / 16>;
 
-/* Tiles and weights alternate between two stages; `entries` and `largest` alternate by row. */
+struct Located {
+    const uint8_t *entries[SLOTS];
+    int tiles, window_tiles;
+};
+
+/* What the scorers tell the mixers of a row. They are never more than three rows ahead. */
+struct RowNotes {
+    static constexpr int RING = 4;
+
+    float2 turns[FB_ROPE_DIM / 2];
+    int tiles;
+};
+
+/* Tiles and weights alternate between two stages; `rows` and `largest` alternate by row. */
 struct Shared {
     uint8_t queries[TILE_BYTES], tiles[2][TILE_BYTES];
     Weights::Stored weights[2];
-    const uint8_t *entries[2][SLOTS];
+    Located rows[2];
+    RowNotes notes[RowNotes::RING];
     HalfOutput::Largest largest[2];
+    float2 sinks[WARPGROUP / 4];
     Barrier widened[2][2], mixed[2][2]; /* For each half of a stage's channels. */
-    Barrier weighed[2];
+    Barrier weighed[2], located[2], asked;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -37,102 +52,141 @@ __device__ void arrive_as_warp(Barrier &barrier)
         barrier.arrive();
 }
 
-/* Finds a row's entries, and asks L2 for them. */
-__device__ void locate_row(const fb_attend_op &op, int index, const uint8_t **entries)
+/* A warpgroup finds a row's entries. */
+__device__ void locate_row(const fb_attend_op &op, int index, Located &to, Barrier &done)
 {
     constexpr int COUNT = ceil_div(SLOTS, WARPGROUP);
     fb_row row = op.rows.device[index];
-    int window_slots = Entries(op, row).window_tiles() * TILE, slots[COUNT];
+    Entries entries(op, row);
     const uint8_t *found[COUNT];
+    int slots[COUNT], first = thread_again() & (WARPGROUP - 1);
 
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        slots[i] = min(i * WARPGROUP + int(threadIdx.x % WARPGROUP), SLOTS - 1);
+        slots[i] = first + i * WARPGROUP;
     locate(op, row, index, slots, found);
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        entries[slots[i]] = found[i];
-    sync_threads(WIDENERS, WARPGROUP);
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-#pragma unroll
-        for (int at = 0; at < WINDOW_ENTRY_BYTES; at += 128)
-            if (at < GLOBAL_ENTRY_BYTES || slots[i] < window_slots)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(found[i] + at));
+        if (slots[i] < SLOTS)
+            to.entries[slots[i]] = found[i];
+    to.tiles = entries.tiles();
+    to.window_tiles = entries.window_tiles();
+    arrive_as_warp(done);
 }
 
-/* A tile's loads start before its stage is free. No earlier: a fence would wait for them. */
-template <bool WINDOW>
-__device__ void widen_tile(const uint8_t *const *entries, Shared &shared, unsigned step)
+/* A warpgroup asks L2 for a row's selection and queries. Asking for its entries too is slower. */
+__device__ void prefetch_row(const fb_attend_op &op, int index)
 {
-    HalfTile halves[2];
-
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-        halves[half].load<WINDOW>(half, [&](int i) { return entries[HalfTile::slot(i)]; });
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        shared.mixed[step % 2][half].wait(~step / 2 % 2);
-        halves[half].store<WINDOW>(half, shared.tiles[step % 2]);
-        fence_async_proxy();
-        arrive_as_warp(shared.widened[step % 2][half]);
-    }
+    if (int i = 8 * (thread_again() & (WARPGROUP - 1)); op.ratio && i < op.selection.cols)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row_of<int32_t>(op.selection, index) + i));
+    if (warp_index() % 4 == 0 && elect_one())
+        prefetch_to_l2(row_of<bf16>(op.queries, index), op.queries.cols * sizeof(bf16));
 }
 
+/* Holds the next tile in registers, packed, so that its loads have a whole tile's time to come. A
+ * fence would wait for them, so the scorers fence on their side of the barrier. */
 __device__ void widen_tiles(const fb_attend_op &op, Shared &shared)
 {
+    HalfTile halves[2];
+    const uint8_t *entries[HalfTile::ENTRIES];
     unsigned step = 0;
+    auto find = [&](const uint8_t *const *tile) {
+#pragma unroll
+        for (int i = 0; i < HalfTile::ENTRIES; i++)
+            entries[i] = tile[HalfTile::slot(i)];
+    };
 
-    locate_row(op, blockIdx.x, shared.entries[0]);
-    for (int index = blockIdx.x, side = 0; index < op.rows.count; index += gridDim.x, side ^= 1) {
-        Entries entries(op, op.rows.device[index]);
+    locate_row(op, blockIdx.x, shared.rows[0], shared.located[0]);
+    shared.located[0].wait(0);
+    find(shared.rows[0].entries);
+    halves[0].load<true>(0, entries);
+    halves[1].load<true>(1, entries);
+    for (unsigned turn = 0; blockIdx.x + turn * gridDim.x < op.rows.count; turn++) {
+        const Located &row = shared.rows[turn % 2];
+        int tiles = __shfl_sync(ALL_LANES, row.tiles, 0);
+        int window_tiles = __shfl_sync(ALL_LANES, row.window_tiles, 0);
 
-        for (int tile = 0; tile < entries.tiles(); tile++, step++) {
-            if (tile < entries.window_tiles())
-                widen_tile<true>(shared.entries[side] + tile * TILE, shared, step);
-            else
-                widen_tile<false>(shared.entries[side] + tile * TILE, shared, step);
-            /* Here both stages are full, and the others are still changing rows. */
-            if (tile == min(1, entries.tiles() - 1) && index + gridDim.x < op.rows.count) {
-                sync_threads(WIDENERS, WARPGROUP);
-                locate_row(op, index + gridDim.x, shared.entries[side ^ 1]);
+        for (int tile = 0; tile < tiles; tile++, step++) {
+            bool last = tile == tiles - 1;
+            bool more = !last || blockIdx.x + (turn + 1) * gridDim.x < op.rows.count;
+            auto *next = last ? shared.rows[~turn % 2].entries : row.entries + (tile + 1) * TILE;
+
+            if (last && more)
+                shared.located[~turn % 2].wait((turn + 1) / 2 % 2);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                shared.mixed[step % 2][half].wait(~step / 2 % 2);
+                /* Reading addresses after the stores is slow, but before them takes registers. */
+                if (tile < window_tiles) {
+                    halves[half].store<true>(half, shared.tiles[step % 2]);
+                    find(next);
+                } else {
+                    find(next);
+                    halves[half].store<false>(half, shared.tiles[step % 2]);
+                }
+                arrive_as_warp(shared.widened[step % 2][half]);
+                halves[half] = {};
+                if (more && (last || tile + 1 < window_tiles))
+                    halves[half].load<true>(half, entries);
+                else if (more)
+                    halves[half].load<false>(half, entries);
             }
         }
     }
 }
 
-__device__ void weigh_tiles(const fb_attend_op &op, Shared &shared)
+__device__ void weigh_tiles(Turn turn, const fb_attend_op &op, const CUtensorMap &queries,
+                            Shared &shared)
 {
+    bool leads = warp_index() % 4 == 0;
     unsigned step = 0;
 
-    request_queries(op, blockIdx.x, shared.queries);
-    for (int index = blockIdx.x; index < op.rows.count; index += gridDim.x) {
+    shared.sinks[threadIdx.x % WARPGROUP / 4] = load_sinks(op);
+    turn.wait();
+    if (leads && elect_one())
+        request_queries(op, queries, blockIdx.x, shared.queries, shared.asked);
+    for (int index = blockIdx.x, done = 0; index < op.rows.count; index += gridDim.x, done++) {
         fb_row row = op.rows.device[index];
         Entries entries(op, row);
+        Rope rope(row.position, op.frequencies);
+        RowNotes &notes = shared.notes[done % RowNotes::RING];
         int next = index + gridDim.x;
+        bool more = next < op.rows.count;
 
-        rotate_queries(Rope(row.position, op.frequencies), shared.queries);
+        if (leads) {
+            notes.turns[threadIdx.x % 32] = rope.inverse().turn;
+            notes.tiles = entries.tiles();
+        }
+        shared.asked.wait(done % 2);
+        rotate_queries(rope, shared.queries);
+        fence_async_proxy();
         sync_threads(SCORERS, WARPGROUP);
-        if (next < op.rows.count && threadIdx.x % WARPGROUP == 0)
-            prefetch_to_l2(row_of<bf16>(op.queries, next), op.queries.cols * sizeof(bf16));
+        if (more)
+            prefetch_row(op, next);
         for (int tile = 0; tile < entries.tiles(); tile++, step++) {
             Scores scores;
             Weights weights;
 
+            /* While the mixers end the last row, but before the wideners need it. */
+            if (more && tile == min(2, entries.tiles() - 1))
+                locate_row(op, next, shared.rows[~done & 1], shared.located[~done & 1]);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 shared.widened[step % 2][half].wait(step / 2 % 2);
+                fence_async_proxy();
                 score_half(scores, shared.queries, shared.tiles[step % 2], half);
             }
             wgmma_wait<0>();
             pin(scores);
+            if (more && tile == entries.tiles() - 1) {
+                sync_threads(SCORERS, WARPGROUP);
+                if (leads && elect_one())
+                    request_queries(op, queries, next, shared.queries, shared.asked);
+            }
             weights.weigh(scores, entries.left_at(tile));
             weights.store(shared.weights[step % 2]);
             arrive_as_warp(shared.weighed[step % 2]);
         }
-        sync_threads(SCORERS, WARPGROUP);
-        if (next < op.rows.count)
-            request_queries(op, next, shared.queries);
     }
 }
 
@@ -140,10 +194,12 @@ __device__ void mix_tiles(const fb_attend_op &op, Shared &shared, int half)
 {
     unsigned step = 0;
 
-    for (int index = blockIdx.x, side = 0; index < op.rows.count; index += gridDim.x, side ^= 1) {
+    for (int index = blockIdx.x, done = 0; index < op.rows.count; index += gridDim.x, done++) {
+        const RowNotes &notes = shared.notes[done % RowNotes::RING];
         Mixture<2, 128> mixture;
 
-        for (unsigned end = step + Entries(op, op.rows.device[index]).tiles(); step < end; step++) {
+        shared.weighed[step % 2].wait(step / 2 % 2);
+        for (unsigned end = step + __shfl_sync(ALL_LANES, notes.tiles, 0); step < end; step++) {
             Weights weights;
 
             shared.weighed[step % 2].wait(step / 2 % 2);
@@ -151,34 +207,36 @@ __device__ void mix_tiles(const fb_attend_op &op, Shared &shared, int half)
             mixture.add(weights, shared.tiles[step % 2] + half * TILE_BYTES / 2);
             arrive_as_warp(shared.mixed[step % 2][half]);
         }
-        HalfOutput output(mixture, load_sinks(op), [](int chunk) {
-            int offset = chunk_offset(0, chunk / 4, chunk % 4);
+        HalfOutput output(mixture, shared.sinks[threadIdx.x % WARPGROUP / 4]);
 
-            return offset / SLAB_BYTES * 64 + offset % SLAB_BYTES / 2;
-        });
         if (half == 1)
-            output.rotate(Rope(op.rows.device[index].position, op.frequencies).inverse());
+            output.rotate([&](int pair) { return notes.turns[pair]; });
 #pragma unroll
         for (int h = 0; h < 2; h++)
-            shared.largest[side][head_of(h)][half] = output.largest(h);
+            shared.largest[done % 2][head_of(h)][half] = output.largest(h);
         sync_threads(MIXERS, 2 * WARPGROUP);
-        output.store(op, index, half, shared.largest[side]);
+        output.store(op, index, half, shared.largest[done % 2]);
     }
 }
 
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_rows(Turn turn, const __grid_constant__ fb_attend_op op, bool early)
+    attend_rows(Turn turn, const __grid_constant__ fb_attend_op op,
+                const __grid_constant__ CUtensorMap queries, bool early)
 {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<Shared *>(memory);
     int role = warp_index() / 4;
 
     turn.release();
-    if (threadIdx.x < 4) {
-        shared.widened[threadIdx.x / 2][threadIdx.x % 2].init(4);
-        shared.mixed[threadIdx.x / 2][threadIdx.x % 2].init(4);
-        if (threadIdx.x < 2)
-            shared.weighed[threadIdx.x].init(4);
+    /* One warp would take its lanes' barriers one after another. */
+    if (int warp = warp_index(); warp < 4 && elect_one()) {
+        shared.widened[warp / 2][warp % 2].init(4);
+        shared.mixed[warp / 2][warp % 2].init(4);
+        (warp < 2 ? shared.weighed : shared.located)[warp % 2].init(4);
+    } else if (threadIdx.x == THREADS - 1) {
+        prefetch_map(queries);
+        shared.asked.init(1);
+        fence_async_proxy();
     }
     __syncthreads();
     if (role < 2) {
@@ -187,8 +245,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         mix_tiles(op, shared, role);
     } else if (role == 2) {
         give_registers<64>();
-        turn.wait();
-        weigh_tiles(op, shared);
+        weigh_tiles(turn, op, queries, shared);
     } else {
         give_registers<96>();
         if (!early)
@@ -199,10 +256,10 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 } // namespace
 
-void attend_whole_rows(Device &d, const fb_attend_op &op, bool early)
+void attend_whole_rows(Device &d, const fb_attend_op &op, const CUtensorMap &queries, bool early)
 {
     launch(d, "attend", attend_rows, {std::min(op.rows.count, d.sm_count), THREADS, sizeof(Shared)},
-           op, early);
+           op, queries, early);
 }
 
 } // namespace fb::attention

@@ -1,13 +1,15 @@
 /* Making cache entries: the operations latents, compress and index_keys.
  *
  * Shapes  See ops.h. Entries are stored packed, as fb_entry_kind describes.
- * Launch  One warp for each vector. Lane l holds its 8-channel chunks l, l + 32, ...
+ * Launch  One warp for each vector, or for each piece of it in latents, which every layer waits
+ *         for. Lane l holds the vector's 8-channel chunks l, l + 32, ...
  * Order   A lane adds its squares by ascending channel, and lanes combine at XOR distances from the
- *         widest down. Only the vector's length decides this order.
+ *         widest down; warps add in order. Only the vector's length decides this order.
  * Bound   Memory; for a few rows, the latency of one load, since all else is read before the wait.
  */
 #include "backend/cuda/device.cuh"
 #include "backend/cuda/entries.cuh"
+#include "backend/cuda/row.cuh"
 
 namespace fb
 {
@@ -32,6 +34,12 @@ __device__ int warp_in_grid()
 __device__ int channel(int piece)
 {
     return piece * PIECE + threadIdx.x % 32 * 8;
+}
+
+/* The channels from `at` on, of a vector of `cols`. The whole warp calls it. */
+__device__ Eight rotated(const Eight &x, const Rope &rope, int at, int cols)
+{
+    return Eight::from_bf16(rope.apply(x.to_bf16(), (at - (cols - FB_ROPE_DIM)) / 8));
 }
 
 /* A vector spread over a warp, with zeros past its end. */
@@ -66,10 +74,7 @@ struct Vector {
 
     __device__ void rotate(const Rope &rope, int cols)
     {
-        Eight &last = pieces[PIECES - 1];
-        int chunk = (channel(PIECES - 1) - (cols - FB_ROPE_DIM)) / 8;
-
-        last = Eight::from_bf16(rope.apply(last.to_bf16(), chunk));
+        pieces[PIECES - 1] = rotated(pieces[PIECES - 1], rope, channel(PIECES - 1), cols);
     }
 };
 
@@ -85,58 +90,47 @@ __device__ uint32_t to_e2m1(const Eight &x, float scale)
     return word;
 }
 
-__device__ void make_window_entry(Turn turn, const fb_latents_op &op, int index)
+/* A block for each row, in which a warp has one piece: first the entry's, then the query's. */
+__global__ void __launch_bounds__((HEAD_PIECES + QUERY_PIECES) * 32)
+    make_latents(Turn turn, const __grid_constant__ fb_latents_op op)
 {
+    __shared__ float2 of_piece[HEAD_PIECES + QUERY_PIECES]; /* Its squares, and its largest. */
+    int index = blockIdx.x, warp = threadIdx.x / 32, pieces = blockDim.x / 32;
+    bool window = warp < HEAD_PIECES;
+    int at = channel(window ? warp : warp - HEAD_PIECES), cols = window ? FB_HEAD_DIM : op.q.cols;
+    bool inside = window || (index < op.q_rows && at < cols);
     fb_row row = op.rows.device[index];
-    uint8_t *entry =
-        window_entry(op.window, page_of(op.rows, row.windows, row.position), row.position);
-    Rope rope(row.position, op.frequencies);
-    Head weight(op.kv_norm, FB_HEAD_DIM);
-
-    turn.wait();
-    Head x(row_of<bf16>(op.kv, index), FB_HEAD_DIM);
-    x.normalise(weight, FB_HEAD_DIM, op.eps);
-    x.rotate(rope, FB_HEAD_DIM);
-#pragma unroll
-    for (int i = 0; i < HEAD_PIECES; i++) {
-        uint8_t scale = fb_q8_scale(warp_max<4>(x.pieces[i].largest()));
-
-        *reinterpret_cast<uint2 *>(entry + channel(i)) =
-            x.pieces[i].to_e4m3(inverse_of_power(fb_e8m0_decode(scale)));
-        entry[FB_HEAD_DIM + channel(i) / 32] = scale;
-    }
-}
-
-__device__ void make_query_latent(Turn turn, const fb_latents_op &op, int index)
-{
-    int cols = op.q.cols;
-    Vector<QUERY_PIECES> weight(op.q_norm, cols);
-    float largest = 0;
-
-    turn.wait();
-    Vector<QUERY_PIECES> x(row_of<bf16>(op.q, index), cols);
-    x.normalise(weight, cols, op.eps);
-#pragma unroll
-    for (const Eight &piece : x.pieces)
-        largest = fmaxf(largest, piece.largest());
-    float scale = q8_scale(warp_max(largest));
-#pragma unroll
-    for (int i = 0; i < QUERY_PIECES; i++)
-        if (channel(i) < cols)
-            *reinterpret_cast<uint2 *>(row_of<uint8_t>(op.q_out, index) + channel(i)) =
-                x.pieces[i].to_e4m3(inverse_of_power(scale));
-    op.q_out.scales[index] = scale;
-}
-
-__global__ void __launch_bounds__(WARPS * 32) make_latents(Turn turn, fb_latents_op op)
-{
-    int index = warp_in_grid();
+    Eight weight = inside ? Eight::load((window ? op.kv_norm : op.q_norm) + at) : Eight{};
+    uint8_t *entry = nullptr;
+    Rope rope;
 
     turn.release();
-    if (index < op.q_rows)
-        make_query_latent(turn, op, index);
-    else if (index - op.q_rows < op.rows.count)
-        make_window_entry(turn, op, index - op.q_rows);
+    if (window)
+        entry = window_entry(op.window, page_of(op.rows, row.windows, row.position), row.position);
+    if (warp == HEAD_PIECES - 1)
+        rope = Rope(row.position, op.frequencies);
+    turn.wait();
+
+    Eight x = inside ? Eight::load(row_of<bf16>(window ? op.kv : op.q, index) + at) : Eight{};
+    float2 all = {warp_sum(x.add_squares(0)), warp_max_magnitude((x * weight).largest())};
+    of_piece[warp] = all;
+    __syncthreads();
+    all = {};
+    for (int i = window ? 0 : HEAD_PIECES; i < (window ? HEAD_PIECES : pieces); i++)
+        all = {all.x + of_piece[i].x, fmaxf(all.y, of_piece[i].y)};
+    float by = inverse_rms(all.x, cols, op.eps);
+    x = (x * weight * by).rounded();
+
+    if (warp == HEAD_PIECES - 1)
+        x = rotated(x, rope, at, FB_HEAD_DIM);
+    if (window) {
+        uint8_t scale = fb_q8_scale(warp_max<4>(x.largest()));
+
+        *reinterpret_cast<uint2 *>(entry + at) = x.to_e4m3(inverse_of_power(fb_e8m0_decode(scale)));
+        entry[FB_HEAD_DIM + at / 32] = scale;
+    } else if (inside) {
+        HeldRow::store_eight_q8(op.q_out, index, at, x, q8_scale(bf(all.y * by)));
+    }
 }
 
 __device__ bool makes_entry(const fb_row &row, int ratio)
@@ -279,7 +273,9 @@ void latents(fb_backend *backend, const fb_latents_op *op)
     if (op->q_rows && op->q.cols > QUERY_PIECES * PIECE)
         return fail(d, FB_INVALID, "q_lora_rank is %d, and the CUDA back end takes at most %d",
                     op->q.cols, QUERY_PIECES * PIECE);
-    launch(d, "latents", make_latents, warp_grid(op->q_rows + op->rows.count), *op);
+    int pieces = HEAD_PIECES + (op->q_rows ? ceil_div(op->q.cols, PIECE) : 0);
+
+    launch(d, "latents", make_latents, {op->rows.count, 32 * pieces}, *op);
 }
 
 void compress(fb_backend *backend, const fb_compress_op *op)

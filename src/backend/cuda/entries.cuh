@@ -39,7 +39,7 @@ __device__ inline uint8_t *global_entry(const fb_cache &cache, int page, int pla
     return cache.base + page * cache.page_bytes + place * GLOBAL_ENTRY_BYTES;
 }
 
-struct IndexKey {
+struct alignas(16) IndexKey {
     uint8_t *codes, *scales;
 
     __device__ IndexKey(const fb_cache &cache, int ratio, int page, int place)
@@ -52,13 +52,23 @@ struct IndexKey {
     }
 };
 
+__device__ inline uint32_t turn_pair(uint32_t pair, float2 turn)
+{
+    float2 x = unpack_bf16(pair);
+
+    return pack_bf16(x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x);
+}
+
 /* One position's RoPE, held by a whole warp: lane i has the turn of pair i. */
 struct Rope {
-    float2 turn;
+    float2 turn = {1, 0};
+
+    Rope() = default;
 
     __device__ Rope(int position, const float *frequencies)
         : turn(rope_turn(position, frequencies[threadIdx.x % 32]))
     {
+        asm volatile("" : "+f"(turn.x), "+f"(turn.y)); /* Or it would move below a wait. */
     }
 
     __device__ Rope inverse() const
@@ -69,14 +79,17 @@ struct Rope {
         return other;
     }
 
+    __device__ float2 of(int index) const
+    {
+        return {__shfl_sync(ALL_LANES, turn.x, index), __shfl_sync(ALL_LANES, turn.y, index)};
+    }
+
     /* Turns two bf16 channels as pair `index`, or leaves them if it is negative. All lanes call. */
     __device__ uint32_t apply(uint32_t pair, int index) const
     {
-        float cosine = __shfl_sync(ALL_LANES, turn.x, index);
-        float sine = __shfl_sync(ALL_LANES, turn.y, index);
-        float2 x = unpack_bf16(pair);
+        float2 own = of(index);
 
-        return index < 0 ? pair : pack_bf16(x.x * cosine - x.y * sine, x.x * sine + x.y * cosine);
+        return index < 0 ? pair : turn_pair(pair, own);
     }
 
     /* The same for a chunk of 8 channels; the rotated channels are chunks 0 to 7. */
@@ -112,38 +125,58 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
     return word;
 }
 
-/* A float that is exact in bf16, in both halves of a word. */
-__device__ inline uint32_t twice_bf16(float value)
+/* The first word's bits where the mask has ones, and elsewhere the second's. */
+__device__ inline uint32_t select_bits(uint32_t first, uint32_t second, uint32_t mask)
 {
-    return __byte_perm(__float_as_uint(value), 0, 0x3232);
+    asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(first) : "r"(second), "r"(mask));
+    return first;
 }
 
-/* The factor for an E8M0 scale. */
-__device__ inline uint32_t power_factor(uint32_t code, int lift)
+/* One of a word's two bf16 values, in both halves. */
+__device__ inline uint32_t twice_half(uint32_t pair, int half)
+{
+    __nv_bfloat162 both = reinterpret_cast<__nv_bfloat162 &>(pair);
+
+    both = half ? __high2bfloat162(both) : __low2bfloat162(both);
+    return reinterpret_cast<uint32_t &>(both);
+}
+
+/* The factor for an E8M0 scale, in both halves of a word. */
+__device__ inline uint32_t e8m0_factor(uint32_t code, int lift)
 {
     return (code + lift) * 0x00800080;
 }
 
-/* Two E2M1 codes that stand alone, SHIFT bits up in each half of a word. */
-template <int SHIFT = 0>
-__device__ inline uint32_t widen_e2m1(uint32_t codes, uint32_t factor)
+/* The factors for two positive E4M3 scales, in the low bytes. They are normal numbers in fp16. */
+__device__ inline uint32_t e4m3_factors(uint32_t codes, int lift)
 {
-    return multiply_bf16(codes * (0x1040 >> SHIFT) & 0x81C081C0, factor);
+    __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+
+    return (reinterpret_cast<uint32_t &>(halves) >> 3) + (127 - 15 + lift) * 0x00800080;
 }
 
-/* Eight E2M1 codes, in order. */
-__device__ inline uint4 widen_e2m1_word(uint32_t codes, uint32_t factor)
+/* Eight E2M1 codes, as four pairs: code i and code i + 4, which is how they lie in the word. Two
+ * pairs at a time have their magnitudes moved six bits further from their signs. */
+__device__ inline uint4 widen_e2m1(uint32_t codes, uint32_t factor)
 {
-    uint32_t even = codes & 0x0F0F0F0F, odd = codes >> 4 & 0x0F0F0F0F;
-    auto pair = [&](int i) {
-        return widen_e2m1(permute_bytes(even, odd, 0x8480 + 0x0101 * i), factor);
-    };
+    auto pair = [&](uint32_t bits) { return multiply_bf16(bits & 0x81C081C0, factor); };
+    uint32_t low = select_bits(codes << 2, codes << 8, 0x01DC01DC);
+    uint32_t high = select_bits(codes >> 6, codes, 0x01DC01DC);
 
-    return {pair(0), pair(1), pair(2), pair(3)};
+    return {pair(low << 4), pair(low), pair(high << 4), pair(high)};
 }
 
-/* Eight E4M3 codes, in order. */
-__device__ inline uint4 widen_e4m3_words(uint32_t first, uint32_t second, uint32_t factor)
+/* The same, as neighbouring pairs. */
+__device__ inline uint4 widen_e2m1_in_order(uint32_t codes, uint32_t factor)
+{
+    uint32_t crossed = select_bits(codes >> 12, codes << 12, 0x0000FFFF);
+    uint4 pairs = widen_e2m1(select_bits(codes, crossed, 0xF0F00F0F), factor);
+
+    return {pairs.x, pairs.z, pairs.y, pairs.w};
+}
+
+/* Eight E4M3 codes, as neighbouring pairs. */
+__device__ inline uint4 widen_e4m3(uint32_t first, uint32_t second, uint32_t factor)
 {
     auto pair = [&](uint32_t codes, uint32_t selector) {
         return multiply_bf16(permute_bytes(codes, 0, selector) << 4 & 0x87F087F0, factor);

@@ -11,16 +11,6 @@
 namespace fb
 {
 
-/* threadIdx.x, read anew. Otherwise every address that an epilogue derives from it is worked out
- * once, and holds a register through the products. */
-__device__ inline int thread_again()
-{
-    int thread;
-
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
-}
-
 /* A value for each of a tile's N tokens, spread over a warp's lanes. */
 template <int N, typename T = float>
 struct PerToken {

@@ -19,6 +19,16 @@ __device__ inline int warp_index()
     return __shfl_sync(0xFFFFFFFF, int(threadIdx.x / 32), 0);
 }
 
+/* threadIdx.x, read anew. Otherwise every address that an epilogue derives from it is worked out
+ * once, and holds a register through the products. */
+__device__ inline int thread_again()
+{
+    int thread;
+
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 /* True in one lane of a warp, all of which call it. */
 __device__ inline bool elect_one()
 {

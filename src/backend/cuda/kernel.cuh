@@ -234,15 +234,14 @@ __device__ inline float inverse_rms(float sum_of_squares, int count, float eps)
     return rsqrtf(sum_of_squares / count + eps);
 }
 
-/* The cosine and sine of fp32(position * frequency). Angles reach a million, so whole turns are
- * taken off in double precision. */
+/* The cosine and sine of fp32(position * frequency). Angles reach a million, and a last bit can flip
+ * a quantised query, so this works in double precision. */
 __device__ inline float2 rope_turn(int position, float frequency)
 {
-    double turns = double(float(position) * frequency) * 0.15915494309189535;
-    float2 turn;
+    double sine, cosine;
 
-    sincospif(2 * float(turns - rint(turns)), &turn.y, &turn.x);
-    return turn;
+    sincospi(double(float(position) * frequency) * M_1_PI, &sine, &cosine);
+    return {float(cosine), float(sine)};
 }
 
 } // namespace fb

@@ -5,7 +5,7 @@
  *         lists what lies above it and the first of what ties with it.
  * Order   Only integers are added, so order cannot matter.
  * Bound   Instruction issue. A long row's best entries all lie in as many best blocks, so it is
- * read just once, for each block's best, and the passes run on those.
+ *         read just once, for each block's best, and the passes run on those.
  */
 #include "backend/cuda/select.cuh"
 

@@ -4,8 +4,8 @@
  *         keys     read packed, and widened in registers into the product's `a`: 64 to a tile
  *         ranks    see select.cuh
  * Launch  A block takes a stretch of one team's candidates; its two warpgroups take tiles in turn.
- * Order   Q4i values are exact in bf16. A product sums its channels in one fixed order. A lane adds
- *         its 8 heads in order, and four lanes combine at XOR distances 1 and 2.
+ * Order   Q4i values are exact in bf16. A product sums its channels in one fixed order. A second
+ *         product, with ones, adds up the heads, 16 at a time.
  * Bound   For a team of one row, memory: 68 bytes a key. For a full team, the tensor cores.
  */
 #include "backend/cuda/hopper.cuh"
@@ -19,11 +19,10 @@ namespace
 constexpr int HEADS = 32, TILE = 64, THREADS = 256, BLOCKS_PER_SM = 2;
 constexpr int ROUND = 2 * TILE, LONGEST_STRETCH = 8192;
 constexpr int QUERY_BYTES = HEADS * FB_INDEX_DIM * sizeof(bf16);
-constexpr int PAGE_BLOCKS = FB_PAGE_TOKENS / FB_POOL_BLOCK;
 static_assert(Ranks::PADDING % ROUND == 0);
 
 struct Shared {
-    uint32_t places[LONGEST_STRETCH / FB_POOL_BLOCK]; /* page * PAGE_BLOCKS + the block in it */
+    IndexKey blocks[LONGEST_STRETCH / FB_POOL_BLOCK]; /* The first key of each. */
     uint4 weights[Teams::MOST_ROWS][4];               /* Each of four lanes' heads, as bf16. */
     /* Each 8 heads have two swizzled atoms of 64 channels. Only the team's rows are allocated. */
     alignas(1024) uint8_t queries[Teams::MOST_ROWS][QUERY_BYTES];
@@ -63,7 +62,7 @@ __device__ void prepare_queries(const fb_select_op &op, int index, Shared &share
                                   round_to_e2m1(x[i / 4].v[i % 4 + 4], scale));
 
         reinterpret_cast<uint32_t *>(atom + swizzled(head % 8, i % 8))[t] =
-            multiply_bf16(pair, twice_bf16(SHRINK));
+            multiply_bf16(pair, pack_bf16(SHRINK, SHRINK));
     }
     if (t == 0)
         reinterpret_cast<bf16 *>(&shared.weights[member][head % 8 / 2])[head / 8 * 2 + head % 2] =
@@ -77,68 +76,59 @@ struct Keys {
     uint4 codes[2];
     uint32_t scales[2];
 
-    __device__ void load(const fb_select_op &op, const Shared &shared, int tile)
+    __device__ void load(const IndexKey *blocks)
     {
-        int lane = threadIdx.x % 32;
-        uint2 places =
-            reinterpret_cast<const uint2 *>(shared.places)[4 * tile + threadIdx.x / 32 % 4];
-
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            uint32_t place = h ? places.y : places.x;
-            IndexKey block(op.keys, op.ratio, place / PAGE_BLOCKS,
-                           place % PAGE_BLOCKS * FB_POOL_BLOCK);
+            IndexKey block = blocks[h];
 
-            codes[h] = reinterpret_cast<const uint4 *>(block.codes)[lane];
-            scales[h] = block.scales[lane];
+            __builtin_assume(__isGlobal(block.codes));
+            __builtin_assume(__isGlobal(block.scales));
+            codes[h] = reinterpret_cast<const uint4 *>(block.codes)[threadIdx.x % 32];
+            scales[h] = block.scales[threadIdx.x % 32];
         }
     }
 
-    /* Pairs channel c with c + 4, which is how they lie in the halves of a word. */
     __device__ void widen(WideKeys &a) const
     {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            uint32_t factor = power_factor(scales[h], E2M1_LIFT);
+            uint32_t factor = e8m0_factor(scales[h], E2M1_LIFT);
             uint32_t words[4] = {codes[h].x, codes[h].y, codes[h].z, codes[h].w};
 
 #pragma unroll
-            for (int step = 0; step < 8; step++) {
-                uint32_t word = words[step / 2] >> step % 2 * 8;
+            for (int i = 0; i < 4; i++) {
+                uint4 pairs = widen_e2m1(words[i], factor);
 
-                a[step][h] = widen_e2m1<0>(word & 0x000F000F, factor);
-                a[step][2 + h] = widen_e2m1<4>(word & 0x00F000F0, factor);
-                asm volatile("" : "+r"(a[step][h]), "+r"(a[step][2 + h]));
+                a[2 * i][h] = pairs.x, a[2 * i][2 + h] = pairs.y;
+                a[2 * i + 1][h] = pairs.z, a[2 * i + 1][2 + h] = pairs.w;
             }
         }
+        pin(a);
     }
 };
 
-/* The sum of bf(weight * max(0, bf(product))) over a lane's heads, whose pairs are 4 apart. */
+/* The sum of bf(weight * max(0, bf(product))) over the heads. An odd lane gets its second key's. */
 __device__ float add_heads(const float *products, uint4 weights)
 {
-    uint32_t pairs[4] = {weights.x, weights.y, weights.z, weights.w};
-    float sum = 0;
+    constexpr uint32_t ONES = 0x3F803F80;
+    uint32_t pairs[4] = {weights.x, weights.y, weights.z, weights.w}, terms[8];
+    float sums[4] = {};
 
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-        uint32_t positive;
-
+    for (int i = 0; i < 8; i++) {
         asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;"
-            : "=r"(positive)
-            : "f"(products[4 * j + 1]), "f"(products[4 * j]));
-        float2 terms = unpack_bf16(multiply_bf16(positive, pairs[j]));
-        sum = j ? sum + terms.x + terms.y : terms.x + terms.y;
+            : "=r"(terms[i])
+            : "f"(products[2 * i + 1]), "f"(products[2 * i]));
+        terms[i] = multiply_bf16(terms[i], pairs[i / 2]);
     }
-    return sum;
-}
-
-/* Lanes that differ in this bit each get one of two sums over them both. */
-__device__ float add_across(float first, float second, int bit)
-{
-    bool upper = threadIdx.x & bit;
-
-    return (upper ? second : first) + __shfl_xor_sync(ALL_LANES, upper ? first : second, bit);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4)
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(terms[i]), "r"(terms[i + 1]), "r"(terms[i + 2]), "r"(terms[i + 3]), "r"(ONES));
+    return threadIdx.x % 2 ? sums[2] : sums[0];
 }
 
 __device__ uint16_t rank_of(float score)
@@ -148,10 +138,9 @@ __device__ uint16_t rank_of(float score)
     return (bits ^ (int32_t(bits) >> 31 | 0x80000000)) >> 16;
 }
 
-/* Scores a tile for one or two of the team's rows. `out` is this lane's key in the first. */
+/* Scores a tile for one or two of the team's rows. `out` is this lane's key in its row. */
 template <int ROWS>
-__device__ void score_tile(const WideKeys &a, const Shared &shared, int member, uint16_t *out,
-                           size_t stride)
+__device__ void score_tile(const WideKeys &a, const Shared &shared, int member, uint16_t *out)
 {
     uint64_t b = tile_descriptor(shared_address(shared.queries[member]), 16, 2048);
     float products[ROWS * HEADS / 2], sums[ROWS];
@@ -171,11 +160,10 @@ __device__ void score_tile(const WideKeys &a, const Shared &shared, int member, 
     pin(products);
 #pragma unroll
     for (int i = 0; i < ROWS; i++)
-        sums[i] = add_across(add_heads(products + 16 * i, weights[i]),
-                             add_heads(products + 16 * i + 2, weights[i]), 1);
-    uint16_t rank = rank_of(add_across(sums[0], sums[ROWS - 1], 2));
+        sums[i] = add_heads(products + 16 * i, weights[i]);
+    uint16_t rank = rank_of(t / 2 ? sums[ROWS - 1] : sums[0]);
     if (t / 2 < ROWS)
-        out[t / 2 * stride] = rank;
+        *out = rank;
 }
 
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -201,51 +189,67 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     /* The team's rounds are dealt evenly to its blocks. */
     int rounds = ceil_div(candidates.count, ROUND), part = blockIdx.x - start.block;
     int first = part * rounds / (end.block - start.block);
-    int tiles = 2 * ((part + 1) * rounds / (end.block - start.block) - first);
+    int left = (part + 1) * rounds / (end.block - start.block) - first;
 
     if (candidates.pooled)
         turn.wait();
-    for (int i = threadIdx.x; i < tiles * TILE / FB_POOL_BLOCK; i += THREADS) {
+    for (int i = threadIdx.x; i < left * ROUND / FB_POOL_BLOCK; i += THREADS) {
         int block = min(first * ROUND / FB_POOL_BLOCK + i, (candidates.count - 1) / FB_POOL_BLOCK);
 
         if (candidates.pooled)
             block = row_of<int32_t>(op.pool, index)[block];
         int position = block * FB_POOL_BLOCK * op.ratio;
-        shared.places[i] = page_of(op.rows, rows->pages, position) * PAGE_BLOCKS +
-                           place_of(position, op.ratio) / FB_POOL_BLOCK;
+        shared.blocks[i] = IndexKey(op.keys, op.ratio, page_of(op.rows, rows->pages, position),
+                                    place_of(position, op.ratio));
     }
     __syncthreads();
     if (!candidates.pooled)
         turn.wait();
 
+    /* A warp has two blocks of each tile. */
+    const IndexKey *blocks = shared.blocks + 2 * warp_index();
+    constexpr int ROUND_BLOCKS = ROUND / FB_POOL_BLOCK;
     Keys ahead[2];
-    ahead[0].load(op, shared, warpgroup);
-    ahead[1].load(op, shared, min(warpgroup + 2, tiles - 1));
+    auto load_ahead = [&] {
+        ahead[0].load(blocks);
+        ahead[1].load(blocks + (left > 1) * ROUND_BLOCKS);
+        blocks += 2 * ROUND_BLOCKS;
+    };
+    load_ahead();
     for (int member = warpgroup; member < members; member += 2)
         prepare_queries(op, index + member, shared, member);
     fence_async_proxy();
     __syncthreads();
 
     size_t stride = Ranks::stride(ranks.padded);
-    uint16_t *out = ranks.of(start.row) + first * ROUND + threadIdx.x / 32 % 4 * 16 +
-                    threadIdx.x % 2 * 8 + threadIdx.x % 32 / 4;
-    for (int tile = warpgroup; tile < tiles;)
-#pragma unroll
-        for (Keys &keys : ahead) {
-            WideKeys a;
-            int member = 0;
+    uint16_t *out = ranks.of(start.row + threadIdx.x % 4 / 2) + first * ROUND +
+                    threadIdx.x / 32 * 16 + threadIdx.x % 2 * 8 + threadIdx.x % 32 / 4;
+    auto score_members = [&](const WideKeys &a) {
+        uint16_t *own = out;
+        int member = 0;
 
-            keys.widen(a);
-            if (tile + 4 < tiles)
-                keys.load(op, shared, tile + 4);
 #pragma unroll 1
-            for (; member + 2 <= members; member += 2)
-                score_tile<2>(a, shared, member, out + member * stride + tile * TILE, stride);
-            if (member < members)
-                score_tile<1>(a, shared, member, out + member * stride + tile * TILE, stride);
-            if ((tile += 2) >= tiles)
-                break;
+        for (; member + 2 <= members; member += 2, own += 2 * stride)
+            score_tile<2>(a, shared, member, own);
+        if (member < members)
+            score_tile<1>(a, shared, member, own);
+        out += ROUND;
+    };
+
+    /* Waiting for one load waits for all in flight, so new ones start together, just after that. */
+    while (left > 0) {
+        Keys second = ahead[1];
+        WideKeys a;
+
+        ahead[0].widen(a);
+        if ((left -= 2) > 0)
+            load_ahead();
+        score_members(a);
+        if (left >= 0) {
+            second.widen(a);
+            score_members(a);
         }
+    }
 }
 
 /* Forms teams while they fit, and gives each one's rounds, which are 0 if it needs no scores. */
