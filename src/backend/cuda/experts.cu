@@ -176,6 +176,10 @@ __device__ __forceinline__ void accumulate(float (&d)[2][N / 2], Shared<WIDTH> &
         ring.advance();
     };
 
+    /* The compiler loses sight of these being the same in every lane, and the descriptors with
+     * them. */
+    ring.stage = __shfl_sync(ALL_LANES, ring.stage, 0);
+    ring.lap = __shfl_sync(ALL_LANES, ring.lap, 0);
     pin(d[0]);
     pin(d[1]);
     run_block(true);
@@ -198,9 +202,17 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
         bank.scales + (size_t(piece.expert) * bank.tiles * 4 + first_slab) * SLAB_ROWS;
     float d[2][N / 2] = {};
 
-    /* Narrow tiles have the registers to ask for these early, and the most to gain by it. */
-    if constexpr (N > EARLY_WIDTH)
+    /* Wide tiles have no registers to hold these through the products, and leave them in L1. */
+    if constexpr (N > EARLY_WIDTH) {
+        int thread = thread_again() % 128,
+            slot = piece.first_slot + min(thread % 32 * 8, piece.count - 1);
+
+        prefetch_to_l1(thread < 32   ? scales + 4 * thread
+                       : thread < 64 ? p.in.scales + slot
+                       : thread < 96 ? p.routing.weight_of_slot + slot
+                                     : static_cast<const void *>(p.out_rows + slot));
         accumulate<N>(d, shared, ring, bank.k_blocks);
+    }
     float scale[2][2] = {{scales[slab_row(0)], scales[slab_row(1)]},
                          {scales[SLAB_ROWS + slab_row(0)], scales[SLAB_ROWS + slab_row(1)]}};
     PerToken<N> in_scale(piece.count, [&](int i) { return p.in.scales[piece.first_slot + i]; });
@@ -254,10 +266,10 @@ __global__ void __launch_bounds__(THREADS, 1)
 {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
-    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES, false};
+    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES, false, WIDTH == NARROW};
     int warp = warp_index();
 
-    shared.barriers.init(ring.stages, 8, false);
+    shared.barriers.init(ring.stages, 8, false, ring.paced);
     if (warp >= 8) {
         if constexpr (WIDTH == WIDE)
             give_registers<40>();
@@ -268,10 +280,16 @@ __global__ void __launch_bounds__(THREADS, 1)
         Turntable table = {shared.tables[warp / 4], 1 + warp / 4};
         Tiles tiles(p);
 
+        /* The next tile's piece is left in L1 while this one runs. */
+        auto piece_of = [&](int index) {
+            return p.routing.pieces + min(index, tiles.end - 1) / p.bank.tiles;
+        };
+
         turn.wait();
         for (; tiles.index < tiles.end; tiles.index += tiles.step) {
-            Piece piece = p.routing.pieces[tiles.index / p.bank.tiles];
+            Piece piece = *piece_of(tiles.index);
 
+            prefetch_to_l1(piece_of(tiles.index + tiles.step));
             piece.count = __shfl_sync(ALL_LANES, piece.count, 0);
             run_narrowest<8>(p, shared, ring, table, piece, tiles.index % p.bank.tiles);
         }

@@ -186,6 +186,11 @@ __device__ inline void prefetch_to_l2(const void *from, uint32_t bytes, Keep kee
                  "r"(bytes), "l"(uint64_t(keep)));
 }
 
+__device__ inline void prefetch_to_l1(const void *from)
+{
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 /* A barrier among some of a block's warps. Id 0 is __syncthreads'. */
 __device__ inline void sync_threads(int id, int threads)
 {

@@ -199,7 +199,7 @@ __global__ void __maxnreg__(SPREAD ? 96 : 80)
     if constexpr (SPREAD)
         cluster.init();
     if (inside && op.norm)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(op.norm + col));
+        prefetch_to_l1(op.norm + col);
     if (!early)
         turn.wait();
     if (!SPREAD && threadIdx.x == blockDim.x - 1)

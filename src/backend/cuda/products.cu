@@ -261,10 +261,10 @@ __global__ void __maxnreg__(N > 192 ? 168 : N / 2 + 56)
     extern __shared__ __align__(1024) uint8_t shared[];
     uint8_t *tables = shared + launch.stages * launch.stage_bytes();
     Ring ring = {*reinterpret_cast<RingBarriers *>(tables + launch.slabs * Turntable::BYTES),
-                 launch.stages, launch.twins};
+                 launch.stages, launch.twins, true};
     int group = warp_index() / 4;
 
-    ring.barriers.init(launch.stages, 4 * launch.slabs, launch.twins);
+    ring.barriers.init(launch.stages, 4 * launch.slabs, launch.twins, true);
     if (group < launch.slabs) {
         drain<N>(turn, launch, ring, shared_address(shared),
                  {tables + group * Turntable::BYTES, 1 + group}, group);

@@ -18,14 +18,14 @@ struct RingBarriers {
 
     /* The whole block calls it. Twins, the two blocks of a cluster, fill each other's rings. A warp
      * can only set up one barrier at a time, so all take part. */
-    __device__ void init(int stages, int draining_warps, bool twins)
+    __device__ void init(int stages, int draining_warps, bool twins, bool paced)
     {
         int warp = warp_index();
 
         if (elect_one()) {
             for (int stage = warp; stage < stages; stage += blockDim.x / 32) {
                 has_weights[stage].init(1);
-                has_rows[stage].init(1);
+                has_rows[stage].init(paced ? 1 : 2);
                 empty[stage].init(draining_warps << twins);
             }
             fence_async_proxy();
@@ -43,6 +43,7 @@ struct Ring {
     RingBarriers &barriers;
     int stages;
     bool twins;
+    bool paced; /* If not, weights count on has_rows too, which saves the draining warps a wait. */
     int stage = 0;
     uint32_t lap = 0;
 
@@ -56,7 +57,8 @@ struct Ring {
 
     __device__ void wait_until_full() const
     {
-        barriers.has_weights[stage].wait(lap);
+        if (paced)
+            barriers.has_weights[stage].wait(lap);
         barriers.has_rows[stage].wait(lap);
     }
 
@@ -97,7 +99,12 @@ __device__ __forceinline__ void fill(Turn turn, Ring ring, Cursor cursor, Pace p
 
     if (role >= FILLING_WARPS || !elect_one())
         return;
-    if (role == 0) {
+    if (role == 0 && !ring.paced) {
+        for (; !cursor.done(); ring.advance(), cursor.next()) {
+            ring.wait_until_empty();
+            cursor.fetch_weights(ring.stage, barriers.has_rows[ring.stage]);
+        }
+    } else if (role == 0) {
         Ring oldest = ring;
         int flying = 0;
         auto fetch = [&](int most) {
