@@ -63,7 +63,7 @@ start 0 smg launch --host 127.0.0.1 --port "$port" --log-level warn \
     --pd-disaggregation --prefill "$(url 4)" --prefill "$(url 5)" \
     --decode "$(url 6)" --decode "$(url 7)" \
     --prefill-policy cache_aware --decode-policy power_of_two \
-    --worker-startup-check-interval 1 --health-check-interval-secs 5 --cb-timeout-duration-secs 5
+    --worker-startup-check-interval 1 --health-check-interval-secs 5 --disable-circuit-breaker
 
 echo "fleet: the router is at $(url 0), and $(url 0)/readiness says when it has workers" >&2
 wait

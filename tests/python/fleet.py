@@ -72,7 +72,7 @@ class Router(Program, Client):
         flags += ("--host=127.0.0.1", f"--port={port}", "--log-level=error")
         flags += ("--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}")
         flags += ("--disable-tokenizer-autoload", "--health-check-interval-secs=1")
-        flags += ("--health-success-threshold=1", "--cb-timeout-duration-secs=1")
+        flags += ("--health-success-threshold=1", "--disable-circuit-breaker")
         super().__init__(port, ROUTER, "launch", *flags)
         wait_until(self.has_all_workers)
 
