@@ -27,6 +27,7 @@ extern "C" {
 #define FB_MAX_DRAFTS 7
 #define FB_MAX_IMAGE_PIXELS (1 << 26)
 #define FB_MAX_IMAGE_SIDE 65535
+#define FB_MAX_RANKS 64
 #define FB_MAX_SAMPLES 1024
 #define FB_MAX_TOP_LOGPROBS 20
 
@@ -35,7 +36,7 @@ typedef enum {
     FB_INVALID,     /* The input is wrong, or asks for something unsupported. */
     FB_IO,          /* A file or the network failed. */
     FB_NO_MEMORY,   /* Host or device memory ran out, or would. */
-    FB_DEVICE,      /* The GPU is unusable or failed. */
+    FB_DEVICE,      /* The GPU is unusable or failed, or a rank has stopped answering. */
     FB_TOO_LONG,    /* A prompt and its max_tokens do not fit the context. */
     FB_UNAVAILABLE, /* Another part of the fleet is missing. The same request may succeed later. */
 } fb_status;
@@ -98,6 +99,15 @@ typedef struct {
     const char *vision_workers; /* For prefill and decode: their servers' URLs, between commas, */
     const char *vision_api_key; /* and the key that they ask for, if any. */
 
+    /* Several GPUs, on all machines together; or as many parts of the CPU. Each rank runs its own
+     * requests, under the limits above, and holds its share of the experts. */
+    int32_t data_parallel_size;
+    int32_t context_parallel_size; /* The ranks that share a long prompt's prefill. */
+    int32_t spare_experts; /* A rank's slots a layer for copies of busy experts; -1 for none. */
+    double rank_timeout_seconds; /* By default 60, or 600 on the CPU. */
+    bool share_gpu;              /* For tests: all of a machine's ranks take its first GPU. */
+    uint64_t planned_gpu_bytes;  /* For fb_make_plan: GPUs of this size, whatever is here. */
+
     /* Both may be NULL. A line has no newline and never holds a prompt; `log` and `context` are
      * kept until the engine is closed. `progress` follows a download; false cancels it. */
     void (*log)(void *context, const char *line);
@@ -105,7 +115,7 @@ typedef struct {
     void *context;
 } fb_options;
 
-/* Where a model would go. Sizes are in bytes. */
+/* Where a model would go. Sizes are in bytes. Those of the device, and the limits, are a rank's. */
 typedef struct {
     char device[128];
     bool on_gpu;
@@ -118,6 +128,8 @@ typedef struct {
     int32_t max_model_len, max_num_seqs, max_num_batched_tokens;
     bool fits;
     char reason[512]; /* Why not. */
+    int32_t ranks;
+    uint64_t rank_weight_bytes[FB_MAX_RANKS]; /* weight_bytes is the largest of these. */
 } fb_plan;
 
 /* Fetches only the model's small files. A model that does not fit is not a failure here. */
@@ -260,6 +272,11 @@ fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *e
 
 /* Drops unfinished requests, and completes the store's writes. Accepts NULL. */
 void fb_engine_close(fb_engine *engine);
+
+/* Under mpirun with data_parallel_size, only the first process opens the engine. The others follow:
+ * they call fb_follow with the same options, which returns when that engine is closed. */
+bool fb_is_follower(const fb_options *options);
+fb_status fb_follow(const fb_options *options, fb_error *err);
 
 typedef struct {
     const char *numerics; /* The back end, its instruction path and its arithmetic's version. */
@@ -452,6 +469,7 @@ typedef struct {
     uint64_t failed_handovers; /* A prefill worker's prompts that the store did not take whole. */
     uint64_t drafts;           /* Runs of drafted tokens that were verified, */
     uint64_t drafted[FB_MAX_DRAFTS], accepted[FB_MAX_DRAFTS]; /* and their tokens by position. */
+    uint64_t expert_moves;                                    /* Copies to another rank. */
 } fb_stats;
 
 fb_stats fb_engine_stats(fb_engine *engine);

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "backend/exchange.h"
 #include "backend/ops.h"
 #include "backend/sample.h"
 #include "finback.h"
@@ -86,6 +87,8 @@ struct fb_backend {
     void (*gather)(fb_backend *, const fb_gather_op *);
     void (*gelu)(fb_backend *, const fb_gelu_op *);
     void (*sample)(fb_backend *, const fb_sample_op *);
+
+    const fb_exchange_ops *exchange;
 };
 
 /* What one `stage` takes of the reserve. */
@@ -99,6 +102,18 @@ fb_status fb_cpu_open(int32_t threads, fb_backend **out, fb_error *err);
 
 /* Fails, with the reason, if there is no usable GPU or the build has no CUDA. */
 fb_status fb_cuda_open(fb_backend **out, fb_error *err);
+
+/* Fails unless the machine has this many GPUs. Says whether all reach each other's memory. */
+fb_status fb_cuda_survey(int32_t count, bool *peers, fb_error *err);
+
+/* Opens a GPU for the calling thread, with access to the memory of the first `peers`. */
+fb_status fb_cuda_open_among(int32_t index, int32_t peers, fb_backend **out, fb_error *err);
+
+/* A wire for a GPU's memory, over NCCL, which must be closed even on failure. All ranks open theirs
+ * at once. `share` gives each the rows of a table that the others filled in, or fails. */
+fb_status fb_cuda_open_wire(fb_backend *backend, int32_t rank, int32_t ranks,
+                            bool (*share)(void *context, void *table, size_t row_bytes),
+                            void *context, fb_wire **out, fb_error *err);
 
 /* Whether the machine has an NVIDIA GPU that this process may see, usable or not. */
 bool fb_gpu_present(void);

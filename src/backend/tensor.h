@@ -47,6 +47,7 @@ typedef struct {
     int32_t count;
     const fb_weight *gate, *up, *down; /* [count]; read only during the call */
     float limit;
+    int32_t spare; /* Empty slots after those, for copies: see exchange.h. */
 } fb_experts_spec;
 
 typedef struct fb_experts fb_experts;

@@ -303,11 +303,12 @@ fb_status fb_batch_run(fb_batch *batch, fb_engine *engine, const fb_batch_option
                                         .offline = true,
                                         .max_tokens = options->max_tokens,
                                         .effort = options->effort};
+    const fb_plan *plan = &fb_engine_info(engine)->plan;
     /* As many again wait as run, so that the engine always has the next rows at hand. */
     batch_run run = {.batch = batch,
                      .options = options,
                      .counts = counts,
-                     .window_size = 2 * (size_t)fb_engine_info(engine)->plan.max_num_seqs};
+                     .window_size = 2 * (size_t)plan->ranks * plan->max_num_seqs};
     fb_status status;
 
     *counts = (fb_batch_counts){0};

@@ -304,6 +304,8 @@ static fb_status run_all(arguments *args, bench *b, fb_error *err)
     demand most = demand_of(args);
     double start = fb_system_seconds();
 
+    if (options->data_parallel_size > 1)
+        return fb_fail(err, FB_INVALID, "--data-parallel-size: these benchmarks time one rank");
     if (!options->max_model_len)
         options->max_model_len = most.length;
     if (!options->max_num_seqs)

@@ -1,7 +1,11 @@
 /* The flags that choose a model and set up the engine. */
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/numbers.h"
 #include "cli/cli.h"
+#include "cluster/placement.h"
 
 enum {
     REVISION = 256,
@@ -22,6 +26,13 @@ enum {
     KV_STORE_SIZE,
     ROLE,
     VISION_WORKERS,
+    TENSOR_PARALLEL_SIZE,
+    DATA_PARALLEL_SIZE,
+    CONTEXT_PARALLEL_SIZE,
+    EXPERT_PARALLEL,
+    SPARE_EXPERTS,
+    RANK_TIMEOUT,
+    SHARE_GPU,
     MAX_TOKENS,
     EFFORT,
 };
@@ -107,7 +118,7 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
 
     switch (key) {
     case ARGP_KEY_INIT:
-        state->child_inputs[0] = options;
+        state->child_inputs[0] = state->child_inputs[1] = options;
         break;
     case LOAD_FORMAT:
         options->dummy_weights = cli_choice(state, "--load-format", text, formats) == 0;
@@ -168,7 +179,82 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
     return 0;
 }
 
-static const struct argp_child engine_children[] = {{.argp = &cli_model_argp}, {0}};
+static const struct argp_option rank_flags[] = {
+    {"data-parallel-size", DATA_PARALLEL_SIZE, "N", 0,
+     "GPUs on all machines together, or parts of the CPU (1)", 0},
+    {"tensor-parallel-size", TENSOR_PARALLEL_SIZE, "N", 0, "Multiplies that, as it does in vLLM",
+     0},
+    {"context-parallel-size", CONTEXT_PARALLEL_SIZE, "N", 0,
+     "How many of those ranks share a long prompt (1)", 0},
+    {"enable-expert-parallel", EXPERT_PARALLEL, NULL, OPTION_HIDDEN, NULL, 0},
+    {"enable-eplb", EXPERT_PARALLEL, NULL, OPTION_HIDDEN, NULL, 0},
+    {"spare-experts", SPARE_EXPERTS, "N", 0,
+     "A rank's slots a layer for copies of busy experts (4 at 8 ranks, 1 at 64)", 0},
+    {"rank-timeout", RANK_TIMEOUT, "SECONDS", 0,
+     "How long a rank may keep the others waiting (60; on the CPU, 600)", 0},
+    {"share-gpu", SHARE_GPU, NULL, 0, "For tests: run all ranks on the first GPU", 0},
+    {0},
+};
+
+/* Every command that loads a model comes through here, before it opens a file or a port. */
+static void end_rank_flags(fb_options *options, int32_t tensor_parallel_size)
+{
+    fb_error err;
+
+    if (tensor_parallel_size > 1) {
+        options->data_parallel_size = FB_MAX(options->data_parallel_size, 1) * tensor_parallel_size;
+        if (!fb_is_follower(options))
+            fprintf(stderr,
+                    "Finback does not split matrices: --tensor-parallel-size gives %d ranks, which "
+                    "share out the requests and the experts\n",
+                    options->data_parallel_size);
+    }
+    if (fb_is_follower(options))
+        exit(cli_report(fb_follow(options, &err), &err));
+}
+
+static error_t parse_rank_flag(int key, char *text, struct argp_state *state)
+{
+    static int32_t tensor_parallel_size;
+    fb_options *options = state->input;
+
+    switch (key) {
+    case DATA_PARALLEL_SIZE:
+        options->data_parallel_size =
+            cli_integer(state, "--data-parallel-size", text, 1, FB_MAX_RANKS);
+        break;
+    case TENSOR_PARALLEL_SIZE:
+        tensor_parallel_size = cli_integer(state, "--tensor-parallel-size", text, 1, FB_MAX_RANKS);
+        break;
+    case CONTEXT_PARALLEL_SIZE:
+        options->context_parallel_size =
+            cli_integer(state, "--context-parallel-size", text, 1, FB_MAX_RANKS);
+        break;
+    case EXPERT_PARALLEL: /* vLLM's, for what is always on. */
+        break;
+    case SPARE_EXPERTS:
+        options->spare_experts = cli_integer(state, "--spare-experts", text, 0, FB_MAX_SPARES);
+        options->spare_experts -= options->spare_experts == 0;
+        break;
+    case RANK_TIMEOUT:
+        options->rank_timeout_seconds = cli_real(state, "--rank-timeout", text, 0.1, 1e6);
+        break;
+    case SHARE_GPU:
+        options->share_gpu = true;
+        break;
+    case ARGP_KEY_SUCCESS:
+        end_rank_flags(options, tensor_parallel_size);
+        break;
+    default:
+        return ARGP_ERR_UNKNOWN;
+    }
+    return 0;
+}
+
+static const struct argp rank_argp = {.options = rank_flags, .parser = parse_rank_flag};
+
+static const struct argp_child engine_children[] = {
+    {.argp = &cli_model_argp}, {.argp = &rank_argp}, {0}};
 
 const struct argp cli_engine_argp = {
     .options = engine_flags, .parser = parse_engine_flag, .children = engine_children};

@@ -1,24 +1,37 @@
 /* finback plan: where a model would go, and whether it fits. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <strings.h>
 
 #include "cli/cli.h"
 #include "protocol/emit.h"
 
-enum { JSON = 256 };
+enum { JSON = 256, GPU };
+
+#define MIB ((uint64_t)1 << 20)
 
 typedef struct {
     fb_options engine;
     bool json;
 } arguments;
 
+static uint64_t gpu_bytes(struct argp_state *state, const char *text)
+{
+    if (strcasecmp(text, "h100") == 0)
+        return 81559 * MIB;
+    return strcasecmp(text, "h200") == 0 ? 143771 * MIB : cli_size(state, "--gpu", text);
+}
+
 static error_t parse_flag(int key, char *text, struct argp_state *state)
 {
     arguments *given = state->input;
 
-    if (key != JSON)
+    if (key == JSON)
+        given->json = true;
+    else if (key == GPU)
+        given->engine.planned_gpu_bytes = gpu_bytes(state, text);
+    else
         return cli_take_model(key, text, state, &given->engine);
-    given->json = true;
     return 0;
 }
 
@@ -30,14 +43,35 @@ static void print_json(const char *model, const fb_plan *plan)
             "{'model':%s,'device':%s,'fits':%b,'reason':%s,'download_bytes':%l,"
             "'disk_free_bytes':%l,'weight_bytes':%l,'activation_bytes':%l,'cache_bytes':%l,"
             "'device_bytes':%l,'table_bytes':%l,'host_cache_bytes':%l,'host_bytes':%l,"
-            "'cache_tokens':%l,'max_model_len':%d,'max_num_seqs':%d,'max_num_batched_tokens':%d}",
+            "'cache_tokens':%l,'max_model_len':%d,'max_num_seqs':%d,'max_num_batched_tokens':%d,"
+            "'ranks':%d,'rank_weight_bytes':[",
             model, plan->device, plan->fits, plan->fits ? NULL : plan->reason, plan->download_bytes,
             plan->disk_free_bytes, plan->weight_bytes, plan->activation_bytes, plan->cache_bytes,
             plan->device_bytes, plan->table_bytes, plan->host_cache_bytes, plan->host_bytes,
             plan->cache_tokens, plan->max_model_len, plan->max_num_seqs,
-            plan->max_num_batched_tokens);
+            plan->max_num_batched_tokens, plan->ranks);
+    for (int32_t rank = 0; rank < plan->ranks; rank++)
+        fb_buffer_printf(&out, "%s%" PRIu64, rank ? "," : "", plan->rank_weight_bytes[rank]);
+    fb_buffer_puts(&out, "]}");
     puts(out.failed ? "null" : out.data);
     fb_buffer_free(&out);
+}
+
+/* Ranks differ only in how many experts they have. Equal neighbours share a line. */
+static void print_weights(const fb_plan *plan)
+{
+    const uint64_t *bytes = plan->rank_weight_bytes;
+
+    for (int32_t first = 0, last; first < plan->ranks; first = last + 1) {
+        for (last = first; last + 1 < plan->ranks && bytes[last + 1] == bytes[first];)
+            last++;
+        printf("  %-12s %s", first ? "" : "Weights", cli_bytes(bytes[first]).text);
+        if (last > first)
+            printf(" on each of ranks %d to %d", first, last);
+        else if (plan->ranks > 1)
+            printf(" on rank %d", first);
+        putchar('\n');
+    }
 }
 
 static void print_table(const char *model, const fb_plan *plan)
@@ -46,9 +80,11 @@ static void print_table(const char *model, const fb_plan *plan)
     if (plan->download_bytes)
         printf("Download       %s, with %s free on the disk\n",
                cli_bytes(plan->download_bytes).text, cli_bytes(plan->disk_free_bytes).text);
+    if (plan->ranks > 1)
+        printf("Ranks          %d, each with this device and these limits\n", plan->ranks);
     printf("Device         %s, which offers %s\n", plan->device,
            cli_bytes(plan->device_bytes).text);
-    printf("  Weights      %s\n", cli_bytes(plan->weight_bytes).text);
+    print_weights(plan);
     printf("  Activations  %s\n", cli_bytes(plan->activation_bytes).text);
     printf("  KV cache     %s, for %" PRId64 " tokens\n", cli_bytes(plan->cache_bytes).text,
            plan->cache_tokens);
@@ -68,6 +104,8 @@ int cli_plan(int argc, char **argv)
 {
     static const struct argp_option flags[] = {
         {"json", JSON, NULL, 0, "Print one JSON object, with sizes in bytes", 0},
+        {"gpu", GPU, "GPU", 0, "Plan for h100, h200 or a size such as 94GB, not for what is here",
+         0},
         {0},
     };
     static const struct argp_child children[] = {

@@ -69,7 +69,9 @@ fb_status fb_cache_attach(fb_cache_system *cache, fb_backend *backend, fb_model 
     for (int kind = 0; kind < FB_BLOCK_KINDS; kind++) {
         int32_t blocks = layout->device_blocks[kind];
 
-        spec.device[kind] = make_pool(backend, backend->alloc, bytes[kind], blocks);
+        spec.device[kind] =
+            make_pool(backend, backend->alloc, bytes[kind], blocks + layout->guest_blocks[kind]);
+        spec.device[kind].count = blocks;
         spec.host[kind] =
             make_pool(backend, backend->alloc_host, bytes[kind], layout->host_blocks[kind]);
         spec.headroom[kind] = FB_MIN(2 * a_step, blocks / 8);

@@ -85,8 +85,10 @@ fb_status fb_drafting_run(fb_drafting *drafting, fb_error *err)
     double start = fb_system_seconds();
     int32_t decoding = 0, count = should_draft(drafting) ? gather(drafting, &decoding) : 0;
 
-    if (count == 0)
+    if (count == 0) {
+        fb_model_sit_out_draft(drafting->model);
         return FB_OK;
+    }
 
     fb_drafts drafts =
         fb_model_draft(drafting->model, drafting->requests, count, &drafting->batch->sampling);

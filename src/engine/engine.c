@@ -83,8 +83,9 @@ static fb_status choose_root(fb_engine *engine, fb_error *err)
     const fb_model_info *info = fb_model_get_info(engine->model);
     const uint64_t settings[] = {CACHE_VERSION, info->page_bytes, info->window_page_bytes};
 
-    return engine->cache.store ? identify(engine, settings, FB_COUNT(settings), &engine->root, err)
-                               : FB_OK;
+    return engine->cache.store && !engine->borrows
+               ? identify(engine, settings, FB_COUNT(settings), &engine->root, err)
+               : FB_OK;
 }
 
 /* Images' entries do not depend on the cache's layout, which a vision worker does not have. */
@@ -128,18 +129,37 @@ static fb_status plan(fb_engine *engine, const fb_options *options, fb_error *er
     return FB_OK;
 }
 
+fb_status fb_engine_prepare(fb_engine *engine, const fb_options *options, fb_error *err)
+{
+    FB_TRY(plan(engine, options, err));
+    FB_TRY(fb_codec_read(fb_hub_folder(engine->hub), options->dummy_weights, &engine->codec, err));
+    FB_TRY(fb_cache_open_store(&engine->cache, options, err));
+    return options->dummy_weights
+               ? FB_OK
+               : fb_hub_download(engine->hub, options->progress, options->context, err);
+}
+
+fb_status fb_engine_prepare_beside(fb_engine *engine, const fb_engine *first,
+                                   const fb_options *options, int32_t index, fb_error *err)
+{
+    engine->borrows = true;
+    engine->hub = first->hub;
+    engine->codec = first->codec;
+    engine->info = first->info;
+    engine->layout = first->layout;
+    FB_TRY(fb_role_prepare(&engine->role, options, err));
+    FB_TRY(fb_open_rank_device(options, index, &engine->backend, err));
+    return fb_cache_open_store(&engine->cache, options, err);
+}
+
 static fb_status load(fb_engine *engine, const fb_options *options, fb_error *err)
 {
     const char *folder = fb_hub_folder(engine->hub);
-
-    FB_TRY(fb_codec_read(folder, options->dummy_weights, &engine->codec, err));
-    FB_TRY(fb_cache_open_store(&engine->cache, options, err));
-    if (!options->dummy_weights)
-        FB_TRY(fb_hub_download(engine->hub, options->progress, options->context, err));
     double start = fb_system_seconds();
+
     FB_TRY(fb_model_open(folder, options->dummy_weights, engine->codec->tokenizer,
                          &engine->layout.limits, engine->backend, &engine->model, err));
-    if (!options->dummy_weights && !engine->backend->is_host) {
+    if (!options->dummy_weights && !engine->backend->is_host && !engine->borrows) {
         double gb = engine->layout.plan.weight_bytes / 1e9, seconds = fb_system_seconds() - start;
 
         fb_engine_log(engine, "Loaded %.1f GB of weights in %.2f s (%.1f GB/s).", gb, seconds,
@@ -180,16 +200,21 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
         return fb_fail(err, FB_NO_MEMORY, "no memory for steps of %d sequences", limits->spans);
     engine->scheduler.max_image_tokens = engine->layout.info.step_image_tokens;
     engine->scheduler.awaits_images = engine->role.supplier != NULL;
+    engine->scheduler.longest_unshared = engine->layout.ranks.group_size > 1 ? limits->rows : 0;
     return fb_masks_init(&engine->masks, engine->codec, engine->info.vocab_size, limits->logit_rows,
                          fb_host_threads(engine->backend), err);
 }
 
-fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *err)
+fb_status fb_engine_load(fb_engine *engine, const fb_options *options, fb_error *err)
 {
-    fb_engine *engine = calloc(1, sizeof *engine);
-    fb_status status;
+    FB_TRY(load(engine, options, err));
+    return assemble(engine, options, err);
+}
 
-    *out = NULL;
+fb_status fb_engine_create(const fb_options *options, fb_engine **out, fb_error *err)
+{
+    fb_engine *engine = *out = calloc(1, sizeof *engine);
+
     if (!engine)
         return fb_fail(err, FB_NO_MEMORY, "no memory for the engine");
     engine->dummy_weights = options->dummy_weights;
@@ -199,20 +224,39 @@ fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *e
     STAILQ_INIT(&engine->news);
     STAILQ_INIT(&engine->stopped);
     TAILQ_INIT(&engine->retired);
+    return FB_OK;
+}
 
-    status = plan(engine, options, err);
+fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *err)
+{
+    fb_engine *engine;
+    fb_status status;
+
+    *out = NULL;
+    if (options->planned_gpu_bytes)
+        return fb_fail(err, FB_INVALID, "planned_gpu_bytes: only a plan can assume a GPU");
+    if (options->data_parallel_size > 1)
+        return fb_front_open(options, out, err);
+    FB_TRY(fb_engine_create(options, &engine, err));
+    status = fb_engine_prepare(engine, options, err);
     if (status == FB_OK)
-        status = load(engine, options, err);
-    if (status == FB_OK)
-        status = assemble(engine, options, err);
+        status = fb_engine_load(engine, options, err);
     if (status == FB_OK)
         *out = engine;
     else
-        fb_engine_close(engine);
+        fb_engine_free(engine);
     return status;
 }
 
 void fb_engine_close(fb_engine *engine)
+{
+    if (engine && engine->front)
+        fb_front_close(engine->front);
+    else
+        fb_engine_free(engine);
+}
+
+void fb_engine_free(fb_engine *engine)
 {
     if (!engine)
         return;
@@ -233,8 +277,10 @@ void fb_engine_close(fb_engine *engine)
     fb_model_close(engine->model);
     if (engine->backend)
         engine->backend->close(engine->backend);
-    fb_codec_close(engine->codec);
-    fb_hub_close(engine->hub);
+    if (!engine->borrows) {
+        fb_codec_close(engine->codec);
+        fb_hub_close(engine->hub);
+    }
     free(engine);
 }
 
@@ -248,18 +294,29 @@ const fb_codec *fb_engine_codec(const fb_engine *engine)
     return engine->codec;
 }
 
+fb_status fb_engine_make_job(fb_engine *engine, const fb_request *request, fb_job **out,
+                             fb_error *err)
+{
+    FB_TRY(fb_job_create(&engine->job_context, request, out, err));
+
+    fb_status status = fb_masks_constrain(&engine->masks, request, *out, err);
+
+    if (status != FB_OK)
+        fb_job_free(*out);
+    return status;
+}
+
 fb_status fb_submit(fb_engine *engine, const fb_request *request, uint64_t *id, fb_error *err)
 {
     fb_job *job;
 
     if (engine->info.role == FB_WORKER_VISION)
         return fb_fail(err, FB_INVALID, "this is a vision worker, which generates no text");
-    FB_TRY(fb_job_create(&engine->job_context, request, &job, err));
+    FB_TRY(fb_engine_make_job(engine, request, &job, err));
 
-    fb_status status = fb_masks_constrain(&engine->masks, request, job, err);
+    fb_status status = engine->front ? fb_front_add(engine->front, request, job, id, err)
+                                     : fb_inbox_add(&engine->inbox, job, id, err);
 
-    if (status == FB_OK)
-        status = fb_inbox_add(&engine->inbox, job, id, err);
     if (status != FB_OK)
         fb_job_free(job);
     return status;
@@ -267,16 +324,25 @@ fb_status fb_submit(fb_engine *engine, const fb_request *request, uint64_t *id, 
 
 void fb_cancel(fb_engine *engine, uint64_t id)
 {
-    fb_inbox_cancel(&engine->inbox, id);
+    if (engine->front)
+        fb_front_cancel(engine->front, id);
+    else
+        fb_inbox_cancel(&engine->inbox, id);
 }
 
 void fb_wake(fb_engine *engine)
 {
-    fb_inbox_wake(&engine->inbox);
+    if (engine->front)
+        fb_front_wake(engine->front);
+    else
+        fb_inbox_wake(&engine->inbox);
 }
 
 fb_stats fb_engine_stats(fb_engine *engine)
 {
+    if (engine->front)
+        return fb_front_stats(engine->front);
+
     fb_stats stats = fb_inbox_stats(&engine->inbox);
 
     stats.encoded_images = fb_model_encoded_images(engine->model);

@@ -6,11 +6,6 @@
 #include "base/error.h"
 #include "engine/engine.h"
 
-struct fb_pixels {
-    fb_canvas canvas;
-    fb_canvas_rules rules; /* Those that it was made by. */
-};
-
 fb_status fb_image_open(const fb_engine *engine, fb_text file, fb_image *out, fb_error *err)
 {
     const fb_model_info *model = fb_model_get_info(engine->model);

@@ -34,7 +34,7 @@ fb_status fb_inbox_add(fb_inbox *inbox, fb_job *job, uint64_t *id, fb_error *err
     fb_status status = inbox->status;
 
     if (status == FB_OK) {
-        job->id = ++inbox->last_id;
+        job->id = inbox->last_id = job->id ? job->id : inbox->last_id + 1;
         if (id)
             *id = job->id;
         inbox->arriving += job->sample_count;

@@ -24,7 +24,8 @@ typedef struct {
 void fb_inbox_init(fb_inbox *inbox); /* It may not be moved. */
 void fb_inbox_destroy(fb_inbox *inbox);
 
-/* Takes the job over, unless the engine has failed. `id` may be NULL. */
+/* Takes the job over, unless the engine has failed. `id` may be NULL. A job that has an id keeps
+ * it, and must have a higher one than the last. */
 fb_status fb_inbox_add(fb_inbox *inbox, fb_job *job, uint64_t *id, fb_error *err);
 void fb_inbox_cancel(fb_inbox *inbox, uint64_t id);
 bool fb_inbox_wait(fb_inbox *inbox, int32_t timeout_ms);

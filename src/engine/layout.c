@@ -12,7 +12,8 @@
 #define GB(bytes) ((double)(bytes) / 1e9)
 
 #define DEFAULT_UTILIZATION 0.95
-#define GPU_MARGIN_BYTES GIB /* For kernels, and the rounding of each allocation. */
+#define GPU_MARGIN_BYTES GIB        /* For kernels, and the rounding of each allocation. */
+#define GPU_CONTEXT_BYTES (GIB / 2) /* What CUDA takes for itself. */
 #define CPU_CACHE_BYTES (4 * GIB)
 #define HOST_CACHE_BYTES (4 * GIB)
 
@@ -37,11 +38,27 @@ fb_status fb_locate_model(const fb_options *options, bool refresh, fb_hub_model 
                        &(fb_hub_options){options->revision, refresh}, out, err);
 }
 
+fb_status fb_open_rank_device(const fb_options *options, int32_t index, fb_backend **out,
+                              fb_error *err)
+{
+    fb_ranks ranks;
+
+    *out = NULL;
+    FB_TRY(fb_ranks_choose(options, &ranks, err));
+    if (!ranks.on_gpu)
+        return fb_cpu_open(ranks.threads, out, err);
+    if (options->share_gpu)
+        return fb_cuda_open(out, err);
+    return fb_cuda_open_among(index, ranks.near ? ranks.per_machine : 0, out, err);
+}
+
 fb_status fb_open_device(const fb_options *options, fb_backend **out, fb_error *err)
 {
     fb_status status;
 
     *out = NULL;
+    if (options->data_parallel_size > 1)
+        return fb_open_rank_device(options, 0, out, err);
     switch (options->device) {
     case FB_DEVICE_CUDA:
         return fb_cuda_open(out, err);
@@ -105,10 +122,30 @@ static uint64_t offered_bytes(const fb_options *options, fb_backend *backend)
         options->gpu_memory_utilization ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
     size_t free_bytes, total_bytes;
 
-    backend->memory(backend, &free_bytes, &total_bytes);
-    if (backend->is_host)
+    if (backend)
+        backend->memory(backend, &free_bytes, &total_bytes);
+    else
+        free_bytes = left_of(total_bytes = options->planned_gpu_bytes, GPU_CONTEXT_BYTES);
+    if (backend && backend->is_host)
         return free_bytes;
     return left_of(free_bytes, FB_MAX((uint64_t)((1 - share) * total_bytes), GPU_MARGIN_BYTES));
+}
+
+static fb_status measure_rank(fb_layout *layout, const char *folder, int32_t index, fb_error *err)
+{
+    fb_plan *plan = &layout->plan;
+    fb_rank rank = fb_ranks_seat(&layout->ranks, index);
+    fb_model_limits limits = layout->limits;
+    fb_model_footprint footprint;
+
+    limits.rank = plan->ranks > 1 ? &rank : NULL;
+    FB_TRY(fb_model_measure(folder, &limits, !plan->on_gpu, &footprint, err));
+    plan->rank_weight_bytes[index] = footprint.weight_bytes;
+    plan->weight_bytes = FB_MAX(plan->weight_bytes, footprint.weight_bytes);
+    plan->activation_bytes =
+        footprint.activation_bytes + bytes_of(&layout->info, layout->guest_blocks);
+    plan->table_bytes = footprint.host_bytes;
+    return FB_OK;
 }
 
 /* Derives the step's limits from the plan's three, and measures the model under them. */
@@ -118,7 +155,6 @@ static fb_status measure(fb_layout *layout, const char *folder, fb_error *err)
     int32_t spans = plan->max_num_seqs, rows = plan->max_num_batched_tokens;
     int64_t table_pages = (int64_t)spans * FB_CEIL_DIV(plan->max_model_len, FB_PAGE_TOKENS);
     int32_t logit_rows = FB_MAX(spans * (1 + layout->max_drafts), SCORING_ROWS);
-    fb_model_footprint footprint;
 
     if (table_pages > MOST_TABLE_PAGES)
         return fb_fail(err, FB_INVALID, "max_num_seqs: %d is too many for a context of %d", spans,
@@ -133,10 +169,13 @@ static fb_status measure(fb_layout *layout, const char *folder, fb_error *err)
         .drafts = layout->info.draft_length > 0,
         .role = layout->role,
     };
-    FB_TRY(fb_model_measure(folder, &layout->limits, !plan->on_gpu, &footprint, err));
-    plan->weight_bytes = footprint.weight_bytes;
-    plan->activation_bytes = footprint.activation_bytes;
-    plan->table_bytes = footprint.host_bytes;
+    if (layout->ranks.group_size > 1) {
+        FB_TRY(fb_ranks_check_sharing(&layout->info, &layout->limits, err));
+        layout->guest_blocks[FB_PAGES] = FB_CEIL_DIV(plan->max_model_len, FB_PAGE_TOKENS);
+        layout->guest_blocks[FB_WINDOWS] = fb_guest_windows(&layout->limits);
+    }
+    for (int32_t index = 0; index < plan->ranks; index++)
+        FB_TRY(measure_rank(layout, folder, index, err));
     return FB_OK;
 }
 
@@ -187,7 +226,9 @@ static void share_cache(const fb_options *options, fb_layout *layout, uint64_t b
 {
     const fb_model_info *info = &layout->info;
     int32_t *blocks = layout->device_blocks;
-    int32_t working = layout->limits.rows / FB_PAGE_TOKENS + layout->limits.spans / 4 + 1;
+    int32_t chunk =
+        layout->limits.rows + (layout->ranks.group_size - 1) * fb_lent_rows(&layout->limits);
+    int32_t working = chunk / FB_PAGE_TOKENS + layout->limits.spans / 4 + 1;
 
     take_least_blocks(layout);
 
@@ -199,6 +240,8 @@ static void share_cache(const fb_options *options, fb_layout *layout, uint64_t b
         FB_MIN(working + snapshots, blocks_in(spare / 2, info->window_page_bytes));
     blocks[FB_PAGES] += blocks_in(left_of(budget, bytes_of(info, blocks)), info->page_bytes);
     layout->plan.cache_bytes = bytes_of(info, blocks);
+    layout->limits.guest_page = blocks[FB_PAGES];
+    layout->limits.guest_window = blocks[FB_WINDOWS];
     layout->plan.cache_tokens = (int64_t)blocks[FB_PAGES] * FB_PAGE_TOKENS;
 }
 
@@ -206,31 +249,38 @@ static void share_host_cache(const fb_options *options, fb_layout *layout)
 {
     const fb_model_info *info = &layout->info;
     int32_t *blocks = layout->host_blocks, least = options->kv_store ? STORE_BLOCKS : 0;
-    uint64_t budget = options->host_cache_bytes;
+    int32_t ranks = layout->ranks.per_machine;
+    uint64_t budget = options->host_cache_bytes / ranks;
 
     if (options->no_prefix_caching)
         return;
     if (!budget && (layout->plan.on_gpu || options->kv_store))
-        budget = FB_MIN(layout->plan.host_bytes / 8,
+        budget = FB_MIN(layout->plan.host_bytes / 8 / ranks,
                         layout->plan.on_gpu ? HOST_CACHE_BYTES : HOST_CACHE_BYTES / 8);
     if (info->window_page_bytes)
         blocks[FB_WINDOWS] = FB_MAX(blocks_in(budget / 3, info->window_page_bytes), least);
     blocks[FB_PAGES] =
         FB_MAX(blocks_in(left_of(budget, bytes_of(info, blocks)), info->page_bytes), least);
-    layout->plan.host_cache_bytes = bytes_of(info, blocks);
+    layout->plan.host_cache_bytes = ranks * bytes_of(info, blocks);
 }
 
-static void judge(const fb_options *options, fb_plan *plan)
+static void judge(const fb_options *options, fb_layout *layout)
 {
+    fb_plan *plan = &layout->plan;
+    bool could_spread = plan->on_gpu && layout->info.has_experts;
     char *reason = plan->reason;
     size_t size = sizeof plan->reason;
 
     if (plan->weight_bytes + plan->activation_bytes + plan->cache_bytes > plan->device_bytes)
         snprintf(reason, size,
                  "%.1f GB of weights, %.1f GB of activations and %.1f GB of cache for a context of "
-                 "%d exceed the %.1f GB that %s offers",
+                 "%d exceed the %.1f GB that %s offers%s%s",
                  GB(plan->weight_bytes), GB(plan->activation_bytes), GB(plan->cache_bytes),
-                 plan->max_model_len, GB(plan->device_bytes), plan->device);
+                 plan->max_model_len, GB(plan->device_bytes), plan->device,
+                 plan->ranks > 1 ? " each rank" : "",
+                 could_spread ? ". Experts are not offloaded to host memory: --data-parallel-size "
+                                "spreads them over more GPUs"
+                              : "");
     else if (options->cache_bytes && plan->cache_bytes > options->cache_bytes)
         snprintf(reason, size,
                  "a context of %d and %d sequences need %.3g GB of cache, and it is set to %.3g GB",
@@ -274,7 +324,7 @@ static fb_status lay_out_vision(const fb_options *options, fb_layout *layout, co
     layout->plan.max_num_seqs = layout->plan.max_num_batched_tokens = 1;
     layout->max_drafts = 0;
     FB_TRY(measure(layout, folder, err));
-    judge(options, &layout->plan);
+    judge(options, layout);
     return FB_OK;
 }
 
@@ -285,12 +335,20 @@ fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_
     fb_plan *plan = &out->plan;
 
     *out = (fb_layout){.plan = {
-                           .on_gpu = !backend->is_host,
+                           .on_gpu = !backend || !backend->is_host,
                            .download_bytes = options->dummy_weights ? 0 : fb_hub_missing_bytes(hub),
                            .device_bytes = offered_bytes(options, backend),
                            .host_bytes = fb_system_resources().memory_available_bytes,
                        }};
-    snprintf(plan->device, sizeof plan->device, "%s", backend->name);
+    if (backend)
+        snprintf(plan->device, sizeof plan->device, "%s", backend->name);
+    else
+        snprintf(plan->device, sizeof plan->device, "a GPU of %.1f GB",
+                 GB(options->planned_gpu_bytes));
+    FB_TRY(fb_ranks_choose(options, &out->ranks, err));
+    plan->ranks = out->ranks.count;
+    if (!plan->on_gpu || options->share_gpu)
+        plan->device_bytes /= out->ranks.per_machine;
     FB_TRY(fb_system_free_disk(folder, &plan->disk_free_bytes, err));
     FB_TRY(fb_model_describe(folder, !options->no_speculation, &out->info, err));
     FB_TRY(check_options(options, &out->info, err));
@@ -305,24 +363,26 @@ fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_
     FB_TRY(measure(out, folder, err));
     share_cache(options, out, budget);
     share_host_cache(options, out);
-    judge(options, plan);
+    judge(options, out);
     return FB_OK;
 }
 
 fb_status fb_make_plan(const fb_options *options, fb_plan *out, fb_error *err)
 {
     fb_hub_model *hub = NULL;
-    fb_backend *backend;
+    fb_backend *backend = NULL;
     fb_layout layout = {0};
     fb_status status;
 
-    FB_TRY(fb_open_device(options, &backend, err));
+    if (!options->planned_gpu_bytes)
+        FB_TRY(fb_open_device(options, &backend, err));
     status = fb_locate_model(options, false, &hub, err);
     if (status == FB_OK)
         status = fb_layout_make(options, hub, backend, &layout, err);
     *out = layout.plan;
     fb_hub_close(hub);
-    backend->close(backend);
+    if (backend)
+        backend->close(backend);
     return status;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/hub.h"
+#include "engine/ranks.h"
 #include "engine/tiers.h"
 #include "model/model.h"
 
@@ -12,6 +13,8 @@ typedef struct {
     fb_worker_role role;
     int32_t max_drafts;
     int32_t device_blocks[FB_BLOCK_KINDS], host_blocks[FB_BLOCK_KINDS];
+    int32_t guest_blocks[FB_BLOCK_KINDS]; /* After the device's, for another rank's prompt. */
+    fb_ranks ranks;
 } fb_layout;
 
 /* The first stage of a download. */
@@ -20,6 +23,10 @@ fb_status fb_locate_model(const fb_options *options, bool refresh, fb_hub_model 
 
 fb_status fb_open_device(const fb_options *options, fb_backend **out, fb_error *err);
 
-/* A model that does not fit is no failure: see the plan. */
+/* That of one of the machine's ranks, from 0. A GPU is then the calling thread's. */
+fb_status fb_open_rank_device(const fb_options *options, int32_t index, fb_backend **out,
+                              fb_error *err);
+
+/* A model that does not fit is no failure: see the plan. The back end is NULL for a planned GPU. */
 fb_status fb_layout_make(const fb_options *options, const fb_hub_model *hub, fb_backend *backend,
                          fb_layout *out, fb_error *err);

@@ -207,9 +207,27 @@ static int32_t chunk_of(const fb_scheduler *scheduler, const fb_sequence *sequen
     return scheduler->decode_rows > 0 && chunk > 2 * rows ? FB_CEIL_DIV(rows, 4) : chunk;
 }
 
-static bool is_prefilling(const fb_sequence *sequence)
+static bool is_prefilling(const fb_scheduler *scheduler, const fb_sequence *sequence)
 {
-    return sequence->state == FB_SEQUENCE_READY && !fb_sequence_is_decoding(sequence);
+    return sequence->state == FB_SEQUENCE_READY && !fb_sequence_is_decoding(sequence) &&
+           !fb_scheduler_shares(scheduler, sequence);
+}
+
+/* Its rows are the lent ones of the whole group. It may have been preempted since it got the turn.
+ */
+static void grant_shared(fb_scheduler *scheduler)
+{
+    fb_sequence *sequence = scheduler->shared.sequence;
+    int32_t rows = scheduler->rows;
+
+    if (sequence->state != FB_SEQUENCE_READY || sequence->computed != scheduler->shared.first ||
+        !fb_scheduler_shares(scheduler, sequence)) {
+        scheduler->shared.sequence = NULL;
+        return;
+    }
+    scheduler->rows = scheduler->limits.rows - scheduler->shared.count;
+    grant(scheduler, sequence, scheduler->shared.count);
+    scheduler->rows = rows;
 }
 
 /* Half of the rows are the oldest prompt's, so that it ends. The shortest go first for the rest, so
@@ -224,7 +242,8 @@ static void grant_prompts(fb_scheduler *scheduler, fb_sequence *oldest)
         fb_sequence *shortest = NULL;
 
         for (fb_sequence *other = oldest; other; other = TAILQ_NEXT(other, link))
-            if (is_prefilling(other) && (other == oldest ? !resumed : other->share == 0) &&
+            if (is_prefilling(scheduler, other) &&
+                (other == oldest ? !resumed : other->share == 0) &&
                 (!shortest ||
                  other->length - other->computed < shortest->length - shortest->computed))
                 shortest = other;
@@ -259,6 +278,7 @@ static void add_span(fb_scheduler *scheduler, fb_sequence *sequence)
         .window_pages = sequence->windows,
         .images = sequence->images,
         .image_count = sequence->image_count,
+        .shared = sequence == scheduler->shared.sequence ? scheduler->shared.key : 0,
     };
 }
 
@@ -277,20 +297,23 @@ void fb_scheduler_plan(fb_scheduler *scheduler)
     }
     admit(scheduler, promised);
 
-    scheduler->span_count = scheduler->rows = scheduler->logit_rows = scheduler->load = 0;
+    scheduler->span_count = scheduler->logit_rows = scheduler->load = 0;
     scheduler->image_tokens = scheduler->decode_rows = 0;
+    scheduler->rows = scheduler->lent_rows;
     count_spare_windows(scheduler);
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         sequence->share = 0;
         if (fb_sequence_is_decoding(sequence))
             grant(scheduler, sequence, 1);
-        else if (!oldest_prompt && is_prefilling(sequence))
+        else if (!oldest_prompt && is_prefilling(scheduler, sequence))
             oldest_prompt = sequence;
     }
     TAILQ_FOREACH (sequence, &scheduler->running, link)
         if (sequence->share > 0 && sequence->draft_count > 0)
             grant(scheduler, sequence, sequence->draft_count);
-    scheduler->decode_rows = scheduler->rows;
+    scheduler->decode_rows = scheduler->rows - scheduler->lent_rows;
+    if (scheduler->shared.sequence)
+        grant_shared(scheduler);
     if (oldest_prompt)
         grant_prompts(scheduler, oldest_prompt);
     TAILQ_FOREACH (sequence, &scheduler->running, link)

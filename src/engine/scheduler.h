@@ -17,6 +17,16 @@ typedef struct {
     bool awaits_images;       /* The model has no encoder: others supply the embeddings. */
     bool skip_prompts; /* For benchmarks: take whatever the pages hold for a prompt's entries. */
 
+    /* A longer prompt than this, unless it is 0, runs only when the rank's group shares it. */
+    int32_t longest_unshared;
+    /* For the next step: the rows that are the group's, and this rank's span if it has the turn. */
+    int32_t lent_rows;
+    struct {
+        fb_sequence *sequence;
+        uint64_t key;
+        int32_t first, count;
+    } shared;
+
     fb_sequence_list waiting, running; /* Oldest first. */
     int32_t waiting_count, running_count;
     uint64_t preemptions;
@@ -60,6 +70,14 @@ void fb_scheduler_advance(fb_scheduler *scheduler, fb_sequence *sequence, int32_
 /* Lends the drafter window pages for `count` positions from `computed` on, if there are some to
  * spare. They are taken back when the next step is planned. */
 bool fb_scheduler_lend_windows(fb_scheduler *scheduler, fb_sequence *sequence, int32_t count);
+
+/* Whether a sequence that is ready leaves its prompt to the group. */
+static inline bool fb_scheduler_shares(const fb_scheduler *scheduler, const fb_sequence *sequence)
+{
+    return scheduler->longest_unshared > 0 &&
+           sequence->length - sequence->held.cached > scheduler->longest_unshared &&
+           sequence->image_count == 0 && !fb_sequence_is_scoring(sequence);
+}
 
 static inline bool fb_sequence_is_decoding(const fb_sequence *sequence)
 {

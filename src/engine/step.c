@@ -164,7 +164,7 @@ static fb_status end_step(fb_engine *engine, fb_error *err)
         if (sample->finish == FB_FINISH_NONE)
             commit(engine, sample, &scheduler->spans[i], row);
     }
-    if (scheduler->rows == scheduler->decode_rows)
+    if (scheduler->rows == scheduler->decode_rows && scheduler->rows > 0)
         fb_costs_record(&engine->drafting.speculator.step_costs, scheduler->rows,
                         fb_system_seconds() - engine->started);
     engine->stats.steps++;
@@ -231,8 +231,10 @@ static fb_status start_step(fb_engine *engine, fb_error *err)
 
     FB_TRY(fb_drafting_run(&engine->drafting, err));
     engine->started = fb_system_seconds();
+    if (scheduler->longest_unshared > 0)
+        fb_sharing_take_turns(engine);
     fb_scheduler_plan(scheduler);
-    if (scheduler->span_count == 0)
+    if (scheduler->span_count == 0 && !engine->layout.limits.rank)
         return FB_OK;
     fb_tiers_copied(tiers, tiers->barrier, true);
     tiers->barrier = 0;
@@ -319,6 +321,7 @@ static void publish_stats(fb_engine *engine)
     stats->cache_usage = 1 - (double)fb_pool_available(pages) / pages->size;
     stats->host_tokens = tiers->host_pages * FB_PAGE_TOKENS;
     stats->store_tokens = tiers->store_pages * FB_PAGE_TOKENS;
+    stats->expert_moves = fb_model_expert_moves(engine->model);
     fb_inbox_publish(&engine->inbox, stats);
     if (fb_cache_new_fault(&engine->cache, &fault))
         fb_engine_log(engine, "The KV store failed, which costs only time: %s", fault.message);
@@ -344,7 +347,7 @@ static fb_status step(fb_engine *engine, fb_error *err)
     return FB_OK;
 }
 
-fb_status fb_step(fb_engine *engine, const fb_output **outputs, size_t *count, fb_error *err)
+fb_status fb_engine_step(fb_engine *engine, const fb_output **outputs, size_t *count, fb_error *err)
 {
     const fb_inbox *inbox = &engine->inbox; /* Only this thread writes its status. */
     fb_error error;
@@ -360,7 +363,15 @@ fb_status fb_step(fb_engine *engine, const fb_output **outputs, size_t *count, f
     return inbox->status == FB_OK ? FB_OK : fb_fail(err, inbox->status, "%s", inbox->error.message);
 }
 
+fb_status fb_step(fb_engine *engine, const fb_output **outputs, size_t *count, fb_error *err)
+{
+    return engine->front ? fb_front_step(engine->front, outputs, count, err)
+                         : fb_engine_step(engine, outputs, count, err);
+}
+
 bool fb_wait(fb_engine *engine, int32_t timeout_ms)
 {
+    if (engine->front)
+        return fb_front_wait(engine->front, timeout_ms);
     return engine->in_progress || fb_inbox_wait(&engine->inbox, timeout_ms);
 }

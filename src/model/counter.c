@@ -43,7 +43,7 @@ static const fb_matrix *count_matrix(fb_backend *backend, const fb_matrix_spec *
 static const fb_experts *count_experts(fb_backend *backend, const fb_experts_spec *spec)
 {
     ((fb_counter *)backend)->weight_bytes +=
-        spec->count *
+        (spec->count + spec->spare) *
         (stored_bytes(spec->gate) + stored_bytes(spec->up) + stored_bytes(spec->down));
     return (const fb_experts *)backend;
 }

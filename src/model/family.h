@@ -2,8 +2,10 @@
 #pragma once
 
 #include "checkpoint/config.h"
+#include "cluster/dispatcher.h"
 #include "model/loader.h"
 #include "model/model.h"
+#include "model/relay.h"
 #include "model/step.h"
 
 typedef struct {
@@ -22,6 +24,7 @@ typedef struct {
     /* Each of these may be NULL. */
     fb_drafts (*draft)(fb_model *, const fb_draft_request *, int32_t count, const fb_sampling *);
     fb_status (*encode)(fb_model *, const fb_canvas *, void *embeddings, fb_error *);
+    void (*sit_out_draft)(fb_model *);
     double (*experts_hit)(fb_model *);
     void (*release)(fb_model *);
 } fb_family;
@@ -40,6 +43,8 @@ struct fb_model {
     fb_tensor logits;          /* FB_F32 [vocabulary] */
     fb_sample_result *results; /* On the device. */
     _Atomic uint64_t encoded_images;
+    fb_dispatcher *dispatcher; /* NULL unless its experts are spread over ranks. */
+    fb_relay *relay;           /* NULL unless ranks share prompts. */
 };
 
 static inline fb_cache fb_page_cache(const fb_model *model, size_t offset_bytes)

@@ -7,12 +7,14 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "cluster/rank.h"
 #include "text/tokenizer.h"
 
 typedef struct {
     fb_backend *backend;
     const fb_checkpoint *checkpoint; /* NULL for dummy weights. */
     const fb_tokenizer *tokenizer;
+    fb_rank *rank;  /* NULL for a model on its own. */
     bool measuring; /* Nothing will run, so tables on the host are only counted. */
     char prefix[64];
     fb_status status;

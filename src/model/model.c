@@ -33,6 +33,11 @@ static const fb_family *family_of(fb_config *config)
     return families[fb_config_choice(config, "model_type", types, -1)].family;
 }
 
+static bool shares_prompts(const fb_model_limits *limits)
+{
+    return limits->rank && limits->rank->group.count > 1;
+}
+
 /* A model that knows its configuration, and has no weights yet. */
 static fb_status configure(const char *dir, const fb_model_limits *limits, fb_backend *backend,
                            fb_model **out, fb_error *err)
@@ -55,6 +60,8 @@ static fb_status configure(const char *dir, const fb_model_limits *limits, fb_ba
     model->family = family;
     model->backend = backend;
     model->limits = *limits;
+    if (shares_prompts(limits))
+        fb_relay_widen(&model->limits);
     family->configure(model, config);
     status = fb_config_status(config, err);
     if (status != FB_OK)
@@ -77,7 +84,13 @@ static fb_status load(fb_model *model, fb_loader *loader)
 
     loader->staging_bytes = fb_step_staged_bytes(limits) + fb_sampling_staged_bytes(model);
     loader->workspace_bytes = FB_BASE_WORKSPACE;
+    loader->rank = limits->rank;
     model->family->load(model, loader);
+    if (loader->status == FB_OK && shares_prompts(limits)) {
+        model->relay = fb_relay_create(model, &loader->staging_bytes);
+        if (!model->relay)
+            loader->status = fb_fail(loader->err, FB_NO_MEMORY, "no memory to share prompts");
+    }
     if (loader->status == FB_OK) {
         model->logits = fb_load_tensor(loader, FB_F32, logit_rows, model->info.vocab_size);
         model->results = backend->alloc(backend, limits->logit_rows * sizeof *model->results);
@@ -163,6 +176,8 @@ void fb_model_close(fb_model *model)
         return;
     if (model->family->release)
         model->family->release(model);
+    fb_dispatcher_free(model->dispatcher);
+    fb_relay_free(model->relay);
     fb_checkpoint_close(model->checkpoint);
     free(model->step.histories);
     free(model->step.levels);
@@ -199,9 +214,15 @@ double fb_model_experts_hit(fb_model *model)
 
 void fb_model_forward(fb_model *model, const fb_span *spans, int32_t count)
 {
+    if (model->relay)
+        spans = fb_relay_begin(model->relay, spans, &count);
     fb_step_plan(model, spans, count);
-    if (model->step.rows.count > 0)
+    if (model->step.rows.count > 0 || model->dispatcher)
         model->family->forward(model);
+    if (model->relay)
+        fb_relay_end(model->relay);
+    if (model->dispatcher)
+        fb_expert_share_tend(fb_dispatcher_experts(model->dispatcher));
 }
 
 fb_status fb_model_encode(fb_model *model, const fb_canvas *canvas, void *embeddings, fb_error *err)
@@ -223,9 +244,22 @@ fb_drafts fb_model_draft(fb_model *model, const fb_draft_request *requests, int3
     return model->family->draft(model, requests, count, sampling);
 }
 
+void fb_model_sit_out_draft(fb_model *model)
+{
+    if (model->dispatcher && model->info.draft_length > 0)
+        model->family->sit_out_draft(model);
+}
+
+uint64_t fb_model_expert_moves(const fb_model *model)
+{
+    return model->dispatcher ? fb_dispatcher_experts(model->dispatcher)->moves : 0;
+}
+
+/* A step in which another rank failed has made nothing that may be kept. */
 fb_status fb_model_finish(fb_model *model, fb_error *err)
 {
-    return model->backend->finish(model->backend, err);
+    FB_TRY(model->backend->finish(model->backend, err));
+    return model->limits.rank ? fb_team_status(model->limits.rank->team, err) : FB_OK;
 }
 
 void fb_multiply(fb_backend *backend, const fb_product *products, int32_t count)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "cluster/rank.h"
 #include "image/canvas.h"
 #include "text/tokenizer.h"
 
@@ -20,10 +21,22 @@ typedef struct {
     bool drafts;         /* Load the drafter, if there is one. */
     /* What else to load. Prefill takes only the part of the drafter that fills its windows. */
     fb_worker_role role;
+
+    /* NULL for a model on its own. All ranks have the same limits, and make the same calls. */
+    fb_rank *rank;
+    /* In a group, where the pools' pages for another rank's prompt start: those of the longest
+     * sequence, and fb_guest_windows. */
+    int32_t guest_page, guest_window;
 } fb_model_limits;
+
+/* While its group shares a prompt, a rank keeps this many of a step's rows for that: whole pages.
+ */
+int32_t fb_lent_rows(const fb_model_limits *limits);
+int32_t fb_guest_windows(const fb_model_limits *limits);
 
 typedef struct {
     int32_t vocab_size, max_positions;
+    bool has_experts;
     int32_t draft_length;     /* 0 without a drafter. */
     size_t page_bytes;        /* FB_PAGE_TOKENS positions that stay as long as the sequence. */
     size_t window_page_bytes; /* The same of its windows; 0 for a model that has none. */
@@ -121,7 +134,16 @@ typedef struct {
      * are kept by their digests. */
     const fb_placed_image *images;
     int32_t image_count;
+    /* Nonzero names the sequence, and has the rank's whole group run the span. A group has one such
+     * span a step, with no logits or images. It touches at most fb_lent_rows of pages for each
+     * rank, and ends within FB_SHARED_EXACT_PAGES of exact_from. */
+    uint64_t shared;
 } fb_span;
+
+#define FB_SHARED_EXACT_PAGES 32
+
+/* The first position that goes on into the decoder. */
+int32_t fb_model_decoder_from(const fb_model *model, int32_t exact_from);
 
 /* Where a sequence that has pages up to `cached`, and no windows, must start to be exact. */
 int32_t fb_model_replay_from(const fb_model *model, int32_t cached, int32_t exact_from);
@@ -161,5 +183,11 @@ typedef struct {
  * tokens; the later drafts take the following positions, and count the earlier as generated. */
 fb_drafts fb_model_draft(fb_model *model, const fb_draft_request *requests, int32_t count,
                          const fb_sampling *sampling);
+
+/* In its place, for a rank that has no requests for the drafter: the others may need its experts.
+ */
+void fb_model_sit_out_draft(fb_model *model);
+
+uint64_t fb_model_expert_moves(const fb_model *model); /* So far, on all ranks. */
 
 fb_status fb_model_finish(fb_model *model, fb_error *err);

@@ -86,6 +86,13 @@ int32_t fb_model_replay_from(const fb_model *model, int32_t cached, int32_t exac
     return FB_MAX(from, 0);
 }
 
+int32_t fb_model_decoder_from(const fb_model *model, int32_t exact_from)
+{
+    const fb_depth *depth = &model->depth;
+
+    return FB_MAX(exact_from - depth->reach * (depth->layers - depth->last_source), 0);
+}
+
 /* Fills `levels` and `reaching`, and returns how many table items the spans need. */
 static size_t count_levels(fb_model *model, const fb_span *spans, int32_t count)
 {

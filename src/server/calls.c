@@ -93,8 +93,8 @@ static void watch(fb_call *call)
 
 static fb_fault check_room(const fb_server *server, size_t body_bytes)
 {
-    size_t most = (size_t)fb_engine_info(server->engine)->plan.max_num_seqs +
-                  (size_t)server->options.max_waiting;
+    const fb_plan *plan = &fb_engine_info(server->engine)->plan;
+    size_t most = (size_t)plan->ranks * plan->max_num_seqs + (size_t)server->options.max_waiting;
 
     if (server->phase != FB_SERVING)
         return fb_fault_of(503, "the server is shutting down");

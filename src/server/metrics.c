@@ -46,6 +46,7 @@ static void write_values(const page *to, const fb_server *server, const fb_stats
         {"finback:handovers_failed_total",
          "Prefilled prompts that the KV store did not take whole.", stats->failed_handovers},
         {"finback:steps_total", "Steps of the engine.", stats->steps},
+        {"finback:expert_moves_total", "Experts copied to another rank.", stats->expert_moves},
         {"finback:requests_open", "Requests that hold a place in the queue.", server->call_count},
         {"finback:requests_refused_total", "Requests that found no room.", server->refused},
         {"finback:requests_abandoned_total", "Requests whose client left or stalled.",

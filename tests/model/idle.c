@@ -45,10 +45,17 @@ static void products(fb_backend *backend, const fb_product *list, int32_t count)
 #define INSTALL(name) backend->name = ignore_##name;
 #define EACH_OPERATION(DO)                                                                         \
     DO(embed)                                                                                      \
-    DO(norm) DO(mix) DO(unpack) DO(engram) DO(latents) DO(compress) DO(index_keys) DO(select)      \
-        DO(attend) DO(moe)
+    DO(norm)                                                                                       \
+    DO(mix)                                                                                        \
+    DO(unpack) DO(engram) DO(latents) DO(compress) DO(index_keys) DO(select) DO(attend) DO(moe)
 
 EACH_OPERATION(IGNORE)
+
+void idle_operations(fb_backend *backend)
+{
+    backend->products = products;
+    EACH_OPERATION(INSTALL)
+}
 
 fb_backend *idle_backend(void)
 {
@@ -60,7 +67,6 @@ fb_backend *idle_backend(void)
     backend->stage = stage;
     backend->upload = upload;
     backend->finish = finish;
-    backend->products = products;
-    EACH_OPERATION(INSTALL)
+    idle_operations(backend);
     return backend;
 }

@@ -64,6 +64,7 @@ float *rig_read_entries(void *page, fb_entry_kind kind, int32_t entries, int32_t
 
 /* A back end that counts its memory, stages, and runs nothing. */
 fb_backend *idle_backend(void);
+void idle_operations(fb_backend *backend); /* Makes any back end run no layer. */
 
 /* Writes `source`'s config.json into `folder`, with the fields of `patch`: JSON in single quotes.
  */

@@ -106,10 +106,12 @@ class Client:
 class Server(Client):
     """A context manager. On leaving, the server must shut down cleanly, sanitizers included."""
 
-    def __init__(self, program: Path, model: Path | str, *flags: Any, **popen: Any):
+    def __init__(
+        self, program: Path, model: Path | str, *flags: Any, launcher: Any = (), **popen: Any
+    ):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        self._command, self._flags = [program, "serve", "-m", model], flags
+        self._command, self._flags = [*launcher, program, "serve", "-m", model], flags
         self._popen, self.port = popen, 0
         self.start()
 

@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 set(operations
-  attention.c backend.c compressor.c device.c entries.c experts.c indexer.c paths.c products.c
+  attention.c backend.c compressor.c device.c entries.c exchange.c experts.c indexer.c paths.c products.c
   ranks.c rowwise.c sample.c vision.c weights.c)
 set(kernels kernels/multiply.c kernels/rows.c)
 

@@ -222,6 +222,7 @@ static const fb_backend members = {
     .gather = run_gather,
     .gelu = run_gelu,
     .sample = run_sample,
+    .exchange = &fb_cpu_exchange,
 };
 
 static fb_status open_path(const fb_cpu_path *path, int32_t threads, fb_backend **out,

@@ -12,10 +12,16 @@ static float softplus(float x)
     return x > 20 ? x : log1pf(expf(x));
 }
 
+typedef struct {
+    const fb_moe_op *op;
+    int32_t experts;
+} routing;
+
 static void route(const fb_cpu *cpu, const void *context, int64_t row, uint8_t *scratch)
 {
-    const fb_moe_op *op = context;
-    int32_t experts = op->experts->count, *chosen = fb_cpu_integers(op->chosen, row);
+    const fb_moe_op *op = ((const routing *)context)->op;
+    int32_t experts = ((const routing *)context)->experts,
+            *chosen = fb_cpu_integers(op->chosen, row);
     const float *logits = fb_cpu_row(op->logits, row);
     const float *bias = op->in_image && op->in_image[row] ? op->image_bias : op->bias;
     float *scores = fb_cpu_take(&scratch, experts * sizeof *scores);
@@ -56,12 +62,18 @@ static slots sort_choices(const fb_moe_op *op, int32_t first, int32_t rows, uint
     memset(s.starts, 0, (experts + 2) * sizeof *s.starts);
     for (int32_t row = first; row < first + rows; row++)
         for (int32_t i = 0; i < op->top; i++)
-            s.starts[fb_cpu_integers(op->chosen, row)[i] + 2]++;
+            if (fb_cpu_integers(op->chosen, row)[i] >= 0)
+                s.starts[fb_cpu_integers(op->chosen, row)[i] + 2]++;
     for (size_t e = 2; e < experts + 2; e++)
         s.starts[e] += s.starts[e - 1];
     for (int32_t row = first; row < first + rows; row++) {
         for (int32_t i = 0; i < op->top; i++) {
-            int32_t slot = s.starts[fb_cpu_integers(op->chosen, row)[i] + 1]++;
+            int32_t expert = fb_cpu_integers(op->chosen, row)[i];
+
+            if (expert < 0)
+                continue;
+
+            int32_t slot = s.starts[expert + 1]++;
 
             s.in_rows[slot] = row;
             s.out_rows[slot] = row * (op->top + 1) + i;
@@ -122,23 +134,35 @@ static void run_experts(fb_cpu *cpu, const fb_moe_op *op, int32_t first, int32_t
         job.out_rows = s.out_rows + slot;
         fb_cpu_enqueue(cpu, job);
     }
-    for (int32_t row = 0; row < rows; row++)
+    for (int32_t row = 0; op->shared_down && row < rows; row++)
         cpu->kernels->round(fb_cpu_row(shared, row), fb_cpu_row(op->shared_hidden, first + row),
                             shared.cols, FB_Q8);
-    fb_cpu_enqueue(
-        cpu, whole_matrix(&op->shared_down->spec.weight, rows, shared,
-                          fb_tensor_columns(fb_tensor_from(op->out, first), op->top * dim, dim)));
+    if (op->shared_down)
+        fb_cpu_enqueue(cpu, whole_matrix(&op->shared_down->spec.weight, rows, shared,
+                                         fb_tensor_columns(fb_tensor_from(op->out, first),
+                                                           op->top * dim, dim)));
     fb_cpu_flush(cpu);
 }
 
-void fb_cpu_moe(fb_cpu *cpu, const fb_moe_op *op)
+void fb_cpu_route(fb_cpu *cpu, const fb_moe_op *op, int32_t experts)
+{
+    fb_cpu_run(cpu, route, &(routing){op, experts}, op->rows, (int64_t)op->rows * experts * 2048);
+}
+
+void fb_cpu_experts_of_rows(fb_cpu *cpu, const fb_moe_op *op)
 {
     size_t row_items = (size_t)op->top * (op->experts->gate->rows + 3) + op->shared_hidden.cols;
     size_t spare_bytes = cpu->workspace_bytes - op->experts->count * sizeof(int32_t) - 1024;
     int32_t turn = (int32_t)FB_MIN(spare_bytes / (row_items * sizeof(float)), (size_t)op->rows);
 
-    assert(op->out.stride == (int64_t)(op->top + 1) * op->in.cols && (turn || !op->rows));
-    fb_cpu_run(cpu, route, op, op->rows, (int64_t)op->rows * op->experts->count * 2048);
+    assert(turn || !op->rows);
     for (int32_t first = 0; first < op->rows; first += turn)
         run_experts(cpu, op, first, FB_MIN(turn, op->rows - first));
+}
+
+void fb_cpu_moe(fb_cpu *cpu, const fb_moe_op *op)
+{
+    assert(op->out.stride == (int64_t)(op->top + 1) * op->in.cols);
+    fb_cpu_route(cpu, op, op->experts->count);
+    fb_cpu_experts_of_rows(cpu, op);
 }

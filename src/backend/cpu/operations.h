@@ -17,6 +17,15 @@ struct fb_experts {
 const float *fb_cpu_vector(fb_backend *, const fb_weight *);
 const fb_matrix *fb_cpu_matrix(fb_backend *, const fb_matrix_spec *);
 const fb_experts *fb_cpu_experts(fb_backend *, const fb_experts_spec *);
+int32_t fb_cpu_expert_regions(const fb_experts *, int32_t slot, fb_region out[FB_EXPERT_REGIONS]);
+
+/* exchange.c */
+extern const fb_exchange_ops fb_cpu_exchange;
+
+/* experts.c: the two halves of fb_cpu_moe. The second passes over a choice of -1, and over the
+ * shared expert if there is none. */
+void fb_cpu_route(fb_cpu *, const fb_moe_op *, int32_t experts);
+void fb_cpu_experts_of_rows(fb_cpu *, const fb_moe_op *);
 
 /* entries.c */
 void fb_cpu_scramble(fb_backend *, fb_cache, fb_entry_kind, int32_t pages, int32_t entries_a_page,

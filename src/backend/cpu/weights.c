@@ -82,25 +82,45 @@ const fb_matrix *fb_cpu_matrix(fb_backend *backend, const fb_matrix_spec *spec)
     return matrix;
 }
 
-static const fb_weight *load_matrices(fb_cpu *cpu, const fb_weight *weights, int32_t count)
+static fb_weight empty_like(fb_cpu *cpu, fb_weight weight)
 {
-    fb_weight *loaded = fb_cpu_alloc(cpu, count * sizeof *loaded);
+    weight.data = fb_cpu_alloc(cpu, fb_weight_bytes(&weight));
+    weight.scales = fb_cpu_alloc(cpu, fb_weight_scale_bytes(&weight));
+    return weight;
+}
 
-    for (int32_t i = 0; loaded && i < count; i++)
-        loaded[i] = load_matrix(cpu, weights[i]);
+static const fb_weight *load_matrices(fb_cpu *cpu, const fb_experts_spec *spec,
+                                      const fb_weight *weights)
+{
+    fb_weight *loaded = fb_cpu_alloc(cpu, (spec->count + spec->spare) * sizeof *loaded);
+
+    for (int32_t i = 0; loaded && i < spec->count + spec->spare; i++)
+        loaded[i] = i < spec->count ? load_matrix(cpu, weights[i]) : empty_like(cpu, weights[0]);
     return loaded;
 }
 
 const fb_experts *fb_cpu_experts(fb_backend *backend, const fb_experts_spec *spec)
 {
     fb_cpu *cpu = (fb_cpu *)backend;
-    fb_experts loaded = {.count = spec->count, .limit = spec->limit}, *experts;
+    fb_experts loaded = {.count = spec->count + spec->spare, .limit = spec->limit}, *experts;
 
-    loaded.gate = load_matrices(cpu, spec->gate, spec->count);
-    loaded.up = load_matrices(cpu, spec->up, spec->count);
-    loaded.down = load_matrices(cpu, spec->down, spec->count);
+    loaded.gate = load_matrices(cpu, spec, spec->gate);
+    loaded.up = load_matrices(cpu, spec, spec->up);
+    loaded.down = load_matrices(cpu, spec, spec->down);
     experts = fb_cpu_alloc(cpu, sizeof *experts);
     if (experts)
         *experts = loaded;
     return experts;
+}
+
+int32_t fb_cpu_expert_regions(const fb_experts *experts, int32_t slot,
+                              fb_region out[FB_EXPERT_REGIONS])
+{
+    const fb_weight *weights[] = {&experts->gate[slot], &experts->up[slot], &experts->down[slot]};
+
+    for (size_t i = 0; i < FB_COUNT(weights); i++) {
+        out[2 * i] = (fb_region){(void *)weights[i]->data, fb_weight_bytes(weights[i])};
+        out[2 * i + 1] = (fb_region){(void *)weights[i]->scales, fb_weight_scale_bytes(weights[i])};
+    }
+    return 2 * FB_COUNT(weights);
 }

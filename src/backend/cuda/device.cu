@@ -6,6 +6,7 @@
 
 #include "backend/cuda/crew.cuh"
 #include "backend/cuda/device.cuh"
+#include "backend/cuda/exchange.cuh"
 #include "backend/cuda/loader.cuh"
 #include "base/error.h"
 
@@ -135,6 +136,7 @@ fb_status finish(fb_backend *backend, fb_error *err)
 
     finish_loading(d);
     check(d, cudaStreamSynchronize(d.stream), "running a step");
+    check_peers(d);
     close_loader(d);
     d.staged_bytes = 0;
     return d.status == FB_OK ? FB_OK : fb_fail(err, d.status, "%s", d.error.message);
@@ -244,7 +246,8 @@ void start(Device &d)
 {
     cudaDeviceProp properties;
 
-    if (!check(d, cudaGetDeviceProperties(&properties, 0), "opening it"))
+    if (!check(d, cudaGetDevice(&d.index), "opening it") ||
+        !check(d, cudaGetDeviceProperties(&properties, d.index), "opening it"))
         return;
     if (properties.major != 9)
         return fail(d, FB_DEVICE,
@@ -256,6 +259,7 @@ void start(Device &d)
     for (cudaStream_t *stream : {&d.stream, &d.upload_stream, &d.transfer_stream})
         check(d, cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "opening it");
     check(d, cudaEventCreateWithFlags(&d.uploaded, cudaEventDisableTiming), "opening it");
+    prepare_exchange(d);
     d.zeroed = allocate<uint32_t>(d, Device::ZEROED_WORDS);
     if (d.zeroed)
         check(d, cudaMemsetAsync(d.zeroed, 0, Device::ZEROED_WORDS * sizeof *d.zeroed, d.stream),

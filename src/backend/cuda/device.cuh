@@ -18,8 +18,14 @@ constexpr int SHARED_BYTES = 227 * 1024; /* The most that a block may have. */
 struct Crew;
 struct Loader;
 
+/* Whom a kernel gave up waiting for. Zeroed, nobody. */
+struct Lateness {
+    int rank_after; /* The rank, plus one. */
+    float seconds;
+};
+
 struct Device : fb_backend {
-    int sm_count;
+    int index, sm_count;
     cudaStream_t stream; /* The queue of operations. */
     bool after_product;  /* Whether its latest kernel is a product: see Turn. */
 
@@ -32,6 +38,8 @@ struct Device : fb_backend {
 
     /* The output of the latest kernel in the queue, if that is a product and has no other. */
     const void *being_multiplied;
+
+    Lateness *late, *late_on_host;
 
     fb_status status; /* The first failure, and its message. */
     fb_error error;

@@ -26,6 +26,7 @@ struct Bank {
     int outlier_count;
     const int2 *outliers; /* Expert, channel. */
     const uint8_t *records;
+    const bool *has_outliers; /* [experts], on the host; NULL if none has. */
 
     __host__ __device__ int sides() const
     {

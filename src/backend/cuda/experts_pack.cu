@@ -1,6 +1,7 @@
 /* Repacks MXFP4 experts into Banks. Nothing is rounded: a row keeps its largest scale, and each
  * block the distance from it. */
 #include "backend/cuda/crew.cuh"
+#include "backend/cuda/exchange.cuh"
 #include "backend/cuda/experts.cuh"
 #include "backend/cuda/loader.cuh"
 
@@ -14,7 +15,7 @@ constexpr int TOP_EXPONENT = 12; /* It puts 6 at E4M3's highest exponent; 1 is t
 struct Packing {
     Bank bank;
     const fb_weight *weights; /* [sides][experts], on the device */
-    int experts;
+    int experts, slots;
     uint8_t *is_outlier; /* [experts][channels] */
 };
 
@@ -103,6 +104,11 @@ void keep_outliers(Device &d, Packing &p)
             outliers.push_back({int(i / bank.channels), int(i % bank.channels)});
     if (outliers.empty())
         return;
+    auto *marks = static_cast<bool *>(d.alloc_host(&d, p.slots));
+    for (int slot = 0; marks && slot < p.slots; slot++)
+        marks[slot] = std::any_of(outliers.begin(), outliers.end(),
+                                  [slot](int2 outlier) { return outlier.x == slot; });
+    bank.has_outliers = marks;
     auto *list = allocate<int2>(d, outliers.size());
     upload(d, list, outliers.data(), outliers.size());
     bank.outliers = list;
@@ -113,10 +119,10 @@ void keep_outliers(Device &d, Packing &p)
 }
 
 /* A gated bank's weights are every expert's gate, and then every expert's other. */
-Bank make_bank(Device &d, int experts, std::vector<fb_weight> weights)
+Bank make_bank(Device &d, int experts, int slots, std::vector<fb_weight> weights)
 {
     const fb_weight &first = weights.front();
-    Packing p = {{}, nullptr, experts, nullptr};
+    Packing p = {{}, nullptr, experts, slots, nullptr};
     Bank &bank = p.bank;
 
     if (first.cols % 128)
@@ -127,8 +133,8 @@ Bank make_bank(Device &d, int experts, std::vector<fb_weight> weights)
     bank.tiles = ceil_div(bank.channels * bank.sides(), Bank::TILE_ROWS);
     bank.k_blocks = first.cols / 128;
     bank.blocks =
-        allocate<uint8_t>(d, size_t(experts) * bank.tiles * bank.k_blocks * Bank::STAGE_BYTES);
-    bank.scales = allocate<float>(d, size_t(experts) * bank.tiles * Bank::TILE_ROWS);
+        allocate<uint8_t>(d, size_t(slots) * bank.tiles * bank.k_blocks * Bank::STAGE_BYTES);
+    bank.scales = allocate<float>(d, size_t(slots) * bank.tiles * Bank::TILE_ROWS);
 
     size_t list_bytes = weights.size() * sizeof(fb_weight),
            flag_bytes = size_t(experts) * bank.channels;
@@ -152,14 +158,32 @@ Bank make_bank(Device &d, int experts, std::vector<fb_weight> weights)
 const fb_experts *make_experts(fb_backend *backend, const fb_experts_spec *spec)
 {
     Device &d = device(backend);
-    fb_experts *experts = keep(d, fb_experts{{}, {}, spec->count, spec->limit});
+    int count = spec->count, slots = count + spec->spare;
+    fb_experts *experts = keep(d, fb_experts{{}, {}, slots, spec->limit});
     std::vector<fb_weight> up(spec->gate, spec->gate + spec->count);
     std::vector<fb_weight> down(spec->down, spec->down + spec->count);
 
     up.insert(up.end(), spec->up, spec->up + spec->count);
-    load_later(d, [=](Device &worker) { experts->up = make_bank(worker, experts->count, up); });
-    load_later(d, [=](Device &worker) { experts->down = make_bank(worker, experts->count, down); });
+    load_later(d, [=](Device &worker) { experts->up = make_bank(worker, count, slots, up); });
+    load_later(d, [=](Device &worker) { experts->down = make_bank(worker, count, slots, down); });
     return experts;
+}
+
+/* Outliers' records are not part of a slot, so an expert that has any stays where it is. */
+int32_t expert_regions(const fb_experts *experts, int32_t slot, fb_region out[FB_EXPERT_REGIONS])
+{
+    int32_t count = 0;
+
+    for (const Bank *bank : {&experts->up, &experts->down}) {
+        size_t block_bytes = size_t(bank->tiles) * bank->k_blocks * Bank::STAGE_BYTES;
+        size_t scales = size_t(bank->tiles) * Bank::TILE_ROWS;
+
+        if (bank->has_outliers && bank->has_outliers[slot])
+            return 0;
+        out[count++] = {bank->blocks + slot * block_bytes, block_bytes};
+        out[count++] = {bank->scales + slot * scales, scales * sizeof(float)};
+    }
+    return count;
 }
 
 } // namespace fb

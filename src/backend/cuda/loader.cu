@@ -77,6 +77,7 @@ void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
     std::vector<std::thread> threads;
     int gpu = 0;
     auto work = [&](int thread) {
+        cudaSetDevice(d.index);
         cudaSetDevice(gpu);
         for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
             uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;

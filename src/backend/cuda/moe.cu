@@ -5,29 +5,17 @@
  * Bound   Memory, and at few rows latency, which the products spend fetching weights.
  */
 #include "backend/cuda/crew.cuh"
-#include "backend/cuda/experts.cuh"
+#include "backend/cuda/exchange.cuh"
 #include "backend/cuda/products.cuh"
-#include "backend/cuda/row.cuh"
+#include "backend/cuda/slots.cuh"
 
 namespace fb
 {
 namespace
 {
 
-constexpr int MAX_EXPERTS = 512, MAX_TOP = 32;
-
 /* Up to this many rows, each block of `dispatch` routes them all, which saves a kernel. */
 constexpr int FEW_ROWS = 16;
-
-struct Step {
-    fb_moe_op op;
-    int experts, hidden_cols;
-    uint32_t *counts; /* By expert; zero between operations. */
-    Routing routing;
-    SlotRows in, hidden_q8;
-    bf16 *hidden; /* [pairs, hidden] */
-    fb_tensor shared_q8;
-};
 
 /* Unsigned keys that order as the floats do, with -0 as +0. Zero is below them all. */
 __device__ uint32_t ordered(float value)
@@ -45,7 +33,7 @@ struct Choice {
 /* One warp routes a row, with up to RUNS experts a lane. Lane k ends with the k-th choice, by
  * ascending expert, and writes it to the operation's outputs if it is the row's `owner`. */
 template <int RUNS>
-__device__ inline Choice choose(const Step &s, int row, const float (&bias)[RUNS], bool owner)
+__device__ inline Choice choose(const Sorting &s, int row, const float (&bias)[RUNS], bool owner)
 {
     const fb_moe_op &op = s.op;
     int lane = threadIdx.x % 32;
@@ -103,7 +91,7 @@ __device__ inline Choice choose(const Step &s, int row, const float (&bias)[RUNS
 }
 
 template <int RUNS>
-__device__ inline void load_bias(const Step &s, int row, float (&bias)[RUNS])
+__device__ inline void load_bias(const Sorting &s, int row, float (&bias)[RUNS])
 {
     const fb_moe_op &op = s.op;
     const float *all = op.in_image && op.in_image[min(row, op.rows - 1)] ? op.image_bias : op.bias;
@@ -115,7 +103,7 @@ __device__ inline void load_bias(const Step &s, int row, float (&bias)[RUNS])
 
 /* Leaves each pair's rank among its expert's in slot_of_pair. */
 template <int RUNS>
-__global__ void route(Turn turn, const __grid_constant__ Step s)
+__global__ void route(Turn turn, const __grid_constant__ Sorting s)
 {
     int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     float bias[RUNS];
@@ -130,88 +118,11 @@ __global__ void route(Turn turn, const __grid_constant__ Step s)
         s.routing.slot_of_pair[row * s.op.top + lane] = atomicAdd(&s.counts[choice.expert], 1);
 }
 
-__host__ __device__ int padded(int count)
-{
-    return ceil_div(count, 8) * 8;
-}
-
-__device__ int sum_before(int value)
-{
-    int sum = value;
-
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        int below = __shfl_up_sync(ALL_LANES, sum, distance);
-
-        sum += threadIdx.x % 32 >= distance ? below : 0;
-    }
-    return sum - value;
-}
-
-/* One warp cuts each expert's slots into pieces of nearly equal size. */
-template <typename Count>
-__device__ void list_pieces(const Step &s, Count count_of)
-{
-    const Routing &routing = s.routing;
-    int slots = 0, listed = 0;
-
-    for (int expert = threadIdx.x; expert < ceil_div(s.experts, 32) * 32; expert += 32) {
-        int count = expert < s.experts ? count_of(expert) : 0;
-        int pieces = count <= routing.width ? count > 0 : ceil_div(count, routing.width);
-        int slot = slots + sum_before(padded(count)), piece = listed + sum_before(pieces);
-
-        slots = __shfl_sync(ALL_LANES, slot + padded(count), 31);
-        listed = __shfl_sync(ALL_LANES, piece + pieces, 31);
-        if (expert < s.experts)
-            routing.expert_slots[expert] = {slot, count};
-        for (int left = pieces; left > 0; left--) {
-            int size = left == 1 ? count : ceil_div(count, 16 * left) * 16;
-
-            routing.pieces[piece++] = {expert, slot, size, pieces == 1};
-            slot += size;
-            count -= size;
-        }
-    }
-    *routing.piece_count = listed;
-}
-
-/* The whole warp asks, each lane for the first slot of its own expert. */
-template <typename Count>
-__device__ int first_slot(const Step &s, Count count_of, int wanted)
-{
-    int slots = 0, found = 0;
-
-    for (int first = 0; first < s.experts; first += 32) {
-        int expert = first + threadIdx.x % 32,
-            size = expert < s.experts ? padded(count_of(expert)) : 0;
-        int slot = slots + sum_before(size), theirs = __shfl_sync(ALL_LANES, slot, wanted % 32);
-
-        found = wanted >= first ? theirs : found;
-        slots = __shfl_sync(ALL_LANES, slot + size, 31);
-    }
-    return found;
-}
-
-/* Lanes four apart hold neighbouring words of SlotRows. After this swap, a lane's eight bytes lie
- * together there. The whole warp calls it. */
-__device__ uint2 swap_for_slots(uint2 codes)
-{
-    bool odd = threadIdx.x & 4;
-    uint32_t got = __shfl_xor_sync(ALL_LANES, odd ? codes.x : codes.y, 4);
-
-    return odd ? uint2{got, codes.y} : uint2{codes.x, got};
-}
-
-__device__ void store_in_slot(const SlotRows &rows, int slot, int col, uint2 swapped)
-{
-    *reinterpret_cast<uint2 *>(rows.at(slot, col & 32 ? col - 32 + 4 : col)) = swapped;
-}
-
 /* Copies each row to its slots, and quantises the shared expert's hidden row. One more block lists
  * the pieces. RUNS is `route`'s if the rows are few and that has not run; otherwise 0. */
 template <int RUNS>
 __global__ void __launch_bounds__(32 * FEW_ROWS, 1)
-    dispatch(Turn turn, const __grid_constant__ Step s)
+    dispatch(Turn turn, const __grid_constant__ Sorting s)
 {
     __shared__ uint32_t
         takers[MAX_EXPERTS]; /* How many rows an expert has; if they are few, which. */
@@ -290,30 +201,35 @@ __global__ void __launch_bounds__(32 * FEW_ROWS, 1)
     }
 }
 
-__global__ void __launch_bounds__(1024) quantise_hidden(Turn turn, const __grid_constant__ Step s)
+__global__ void __launch_bounds__(1024)
+    quantise_hidden(Turn turn, const __grid_constant__ Sorting s)
 {
     int slot = s.routing.slot_of_pair[blockIdx.x];
 
     turn.release();
     turn.wait();
-    auto held = HeldRow::load(s.hidden_cols, s.hidden + size_t(blockIdx.x) * s.hidden_cols);
-    float scale = held.scale();
-#pragma unroll
-    for (int run = 0; run < HeldRow::RUNS; run++) {
-        uint2 swapped = swap_for_slots(held.runs[run].to_e4m3(inverse_of_power(scale)));
-
-        if (HeldRow::column(run) < held.cols)
-            store_in_slot(s.hidden_q8, slot, HeldRow::column(run), swapped);
-    }
-    if (threadIdx.x == 0)
-        s.hidden_q8.scales[slot] = scale;
+    quantise_pair(s, blockIdx.x, slot);
     for (int expert = threadIdx.x; blockIdx.x == 0 && expert < s.experts; expert += blockDim.x)
         s.counts[expert] = 0;
 }
 
-Step lay_out(Device &d, const fb_moe_op &op)
+template <int RUNS>
+void sort_rows(Device &d, const Sorting &s)
 {
-    Step s = {};
+    int rows = s.op.rows,
+        threads = HeldRow::threads(std::max(s.op.in.cols, s.op.shared_hidden.cols));
+
+    if (rows <= FEW_ROWS)
+        return launch(d, "dispatch", dispatch<RUNS>, {rows + 1, std::max(threads, 32 * rows)}, s);
+    launch(d, "route", route<RUNS>, {ceil_div(rows, 4), 4 * 32}, s);
+    launch(d, "dispatch", dispatch<0>, {rows + 1, threads}, s);
+}
+
+} // namespace
+
+Sorting lay_out(Device &d, const fb_moe_op &op)
+{
+    Sorting s = {};
     Scratch scratch = {d};
     int pairs = op.rows * op.top, dim = op.in.cols, shared_cols = op.shared_hidden.cols;
 
@@ -345,32 +261,39 @@ Step lay_out(Device &d, const fb_moe_op &op)
     return s;
 }
 
-template <int RUNS>
-void sort_rows(Device &d, const Step &s)
+bool can_route(Device &d, int top, int experts)
 {
-    int rows = s.op.rows,
-        threads = HeldRow::threads(std::max(s.op.in.cols, s.op.shared_hidden.cols));
-
-    if (rows <= FEW_ROWS)
-        return launch(d, "dispatch", dispatch<RUNS>, {rows + 1, std::max(threads, 32 * rows)}, s);
-    launch(d, "route", route<RUNS>, {ceil_div(rows, 4), 4 * 32}, s);
-    launch(d, "dispatch", dispatch<0>, {rows + 1, threads}, s);
+    finish_loading(d);
+    if (experts > MAX_EXPERTS || top > MAX_TOP)
+        fail(d, FB_INVALID, "CUDA routes to at most %d of %d experts, not %d of %d", MAX_TOP,
+             MAX_EXPERTS, top, experts);
+    return d.status == FB_OK;
 }
 
-} // namespace
+void route_alone(fb_backend *backend, const fb_moe_op *op, int32_t experts, uint32_t *load)
+{
+    Device &d = device(backend);
+    Sorting s = {};
+
+    s.op = *op;
+    s.experts = experts;
+    s.counts = load;
+    s.routing.slot_of_pair = Scratch{d}.take<int>(op->rows * op->top);
+    if (can_route(d, op->top, experts))
+        launch(d, "route",
+               experts <= 64    ? route<2>
+               : experts <= 384 ? route<12>
+                                : route<MAX_EXPERTS / 32>,
+               {ceil_div(op->rows, 4), 4 * 32}, s);
+}
 
 void moe(fb_backend *backend, const fb_moe_op *op)
 {
     Device &d = device(backend);
 
-    finish_loading(d);
-    if (d.status != FB_OK || op->rows == 0)
+    if (d.status != FB_OK || op->rows == 0 || !can_route(d, op->top, op->experts->count))
         return;
-    const fb_experts &experts = *op->experts;
-    if (experts.count > MAX_EXPERTS || op->top > MAX_TOP)
-        return fail(d, FB_INVALID, "CUDA routes to at most %d of %d experts, not %d of %d", MAX_TOP,
-                    MAX_EXPERTS, op->top, experts.count);
-    Step s = lay_out(d, *op);
+    Sorting s = lay_out(d, *op);
     int dim = op->in.cols;
     fb_product shared = {op->rows, op->shared_down, s.shared_q8,
                          fb_tensor_columns(op->out, op->top * dim, dim)};
@@ -380,13 +303,10 @@ void moe(fb_backend *backend, const fb_moe_op *op)
                         : sort_rows<MAX_EXPERTS / 32>)(d, s);
     /* Coming here, this product also lets the next read its pieces early. */
     run_products(d, "shared down", &shared, 1);
-    run_bank(d, "experts up",
-             {experts.up, s.routing, s.in, s.hidden, s.routing.pair_of_slot, experts.limit});
+    run_experts_up(d, s);
     launch(d, "experts quantise", quantise_hidden,
            {op->rows * op->top, HeldRow::threads(s.hidden_cols)}, s);
-    run_bank(d, "experts down",
-             {experts.down, s.routing, s.hidden_q8, static_cast<bf16 *>(op->out.data),
-              s.routing.term_of_slot, 0});
+    run_experts_down(d, s, op->out);
 }
 
 } // namespace fb

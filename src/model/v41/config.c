@@ -35,6 +35,7 @@ static void refuse_variants(fb_config *root, fb_config *text)
 
 static void read_sizes(v41_model *m, fb_config *text)
 {
+    m->base.info.has_experts = true;
     m->base.info.vocab_size = fb_config_int(text, "vocab_size", 2, 1 << 20);
     m->base.info.max_positions = fb_config_int(text, "max_position_embeddings", 2, 1 << 24);
     m->layer_count = fb_config_int(text, "num_hidden_layers", 1, FB_MAX_LAYERS);

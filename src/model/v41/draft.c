@@ -149,6 +149,8 @@ fb_drafts fb_v41_draft(fb_model *model, const fb_draft_request *requests, int32_
     fb_sample_op first_guess = plan_sampling(m, count, sampling);
     fb_drafts drafts;
 
+    if (model->dispatcher)
+        fb_v41_begin_draft(m, count);
     backend->embed(backend, &(fb_embed_op){rows.count, m->embed, tokens, m->act.streams});
     for (int32_t i = 0; i < m->stage_count; i++, before = stage++)
         fb_v41_layer(m, stage, before, rows, (fb_layer_rows){rows.count, rows.count, rows.count});

@@ -95,8 +95,18 @@ void fb_engram_load_table(fb_engram_table *table, const fb_engram_lookup *lookup
     if (loader->checkpoint) {
         advise_random(table->values, value_bytes);
         advise_random(table->scales, value_bytes / 32);
-    } else {
+        return;
+    }
+
+    /* Ranks share a checkpoint's tables through the page cache, and a dummy's by its address. */
+    fb_rank *rank = loader->rank;
+    void *dummies[FB_MAX_RANKS];
+
+    if (!rank || rank->index == rank->machine.first)
         loader->status = make_dummy(table, value_bytes, lookup->threads, loader->err);
+    if (rank && loader->status == FB_OK && fb_rank_share_address(rank, table->dummy, dummies)) {
+        table->values = dummies[rank->machine.first];
+        table->scales = table->values + value_bytes;
     }
 }
 

@@ -81,5 +81,6 @@ const fb_family fb_v41_family = {.size_bytes = sizeof(v41_model),
                                  .floor = fb_v41_floor,
                                  .draft = fb_v41_draft,
                                  .encode = encode,
+                                 .sit_out_draft = fb_v41_sit_out_draft,
                                  .experts_hit = experts_hit,
                                  .release = release};

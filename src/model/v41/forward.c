@@ -196,36 +196,48 @@ static void feed_forward(const v41_model *m, const v41_layer *layer, int32_t row
     mix.x = act->x;
     mix.x_q8 = act->x_q8;
     backend->mix(backend, &mix);
-    FB_MULTIPLY(backend, {rows, layer->shared_gate_up, act->x_q8, act->shared_hidden},
-                {rows, layer->router, act->x, logits},
-                {rows, layer->ffn_mixer.fn, act->streams, act->ffn_projection});
-    backend->moe(backend, &(fb_moe_op){.rows = rows,
-                                       .top = layer->top,
-                                       .logits = logits,
-                                       .bias = layer->router_bias,
-                                       .image_bias = layer->image_router_bias,
-                                       .in_image = layer->image_router_bias ? m->in_image : NULL,
-                                       .scale = m->routed_scale,
-                                       .experts = layer->experts,
-                                       .in = act->x_q8,
-                                       .shared_hidden = act->shared_hidden,
-                                       .shared_down = layer->shared_down,
-                                       .chosen = layer->chosen,
-                                       .weights = narrowed(act->expert_weights, layer->top),
-                                       .out = expert_outs(m, layer)});
+    FB_MULTIPLY(
+        backend,
+        {m->base.dispatcher ? 0 : rows, layer->shared_gate_up, act->x_q8, act->shared_hidden},
+        {rows, layer->router, act->x, logits},
+        {rows, layer->ffn_mixer.fn, act->streams, act->ffn_projection});
+
+    fb_moe_op op = {.rows = rows,
+                    .top = layer->top,
+                    .logits = logits,
+                    .bias = layer->router_bias,
+                    .image_bias = layer->image_router_bias,
+                    .in_image = layer->image_router_bias ? m->in_image : NULL,
+                    .scale = m->routed_scale,
+                    .experts = layer->experts,
+                    .in = act->x_q8,
+                    .shared_hidden = act->shared_hidden,
+                    .shared_down = layer->shared_down,
+                    .chosen = layer->chosen,
+                    .weights = narrowed(act->expert_weights, layer->top),
+                    .out = expert_outs(m, layer)};
+
+    if (m->base.dispatcher)
+        fb_v41_spread_experts(m, layer, &op);
+    else
+        backend->moe(backend, &op);
 }
 
 void fb_v41_layer(const v41_model *m, const v41_layer *layer, const v41_layer *before, fb_rows rows,
                   fb_layer_rows counts)
 {
-    if (counts.input == 0)
-        return;
-    enter_layer(m, layer, before, counts.input);
-    project(m, layer, rows, counts);
-    if (counts.whole == 0)
-        return;
-    attend(m, layer, fb_rows_first(rows, counts.whole));
-    feed_forward(m, layer, counts.whole);
+    if (counts.input > 0) {
+        enter_layer(m, layer, before, counts.input);
+        project(m, layer, rows, counts);
+    }
+    if (m->base.relay)
+        fb_v41_relay(m, layer);
+    if (counts.whole > 0) {
+        attend(m, layer, fb_rows_first(rows, counts.whole));
+        feed_forward(m, layer, counts.whole);
+    } else if (m->base.dispatcher) {
+        fb_v41_spread_experts(m, layer, &(fb_moe_op){0});
+    }
 }
 
 void fb_v41_head(const v41_model *m, const v41_layer *last, int32_t rows, const float *norm,
@@ -248,8 +260,11 @@ void fb_v41_forward(fb_model *model)
     const v41_layer *before = NULL;
     fb_backend *backend = model->backend;
 
-    backend->embed(backend,
-                   &(fb_embed_op){step->rows.count, m->embed, step->tokens, m->act.streams});
+    if (model->dispatcher)
+        fb_v41_begin_step(m);
+    if (step->rows.count > 0)
+        backend->embed(backend,
+                       &(fb_embed_op){step->rows.count, m->embed, step->tokens, m->act.streams});
     m->in_image = step->image_rows ? fb_vision_place(&m->vision, step, m->act.streams) : NULL;
     for (int32_t index = 0; index < m->layer_count; before = &m->layers[index++])
         fb_v41_layer(m, &m->layers[index], before, step->rows, fb_step_layer(step, index));

@@ -75,6 +75,7 @@ typedef struct {
     fb_tensor q_low, q_low_q8, kv, queries, heads_q8, low_rank, low_rank_q8, attention_out;
     fb_tensor values, gates, latent, index_keys, index_queries, index_weights, pool, selection;
     fb_tensor router_logits, expert_weights, shared_hidden, expert_outs;
+    fb_tensor shared_hidden_q8; /* Only among several ranks. */
 } v41_activations;
 
 typedef struct {
@@ -114,6 +115,14 @@ void fb_v41_layer(const v41_model *m, const v41_layer *layer, const v41_layer *b
 /* Ends the layer `last`, and gives h (which may be left out) and the logits of the first rows. */
 void fb_v41_head(const v41_model *m, const v41_layer *last, int32_t rows, const float *norm,
                  fb_tensor h);
+
+/* Among several ranks. A pass begins on all of them, and each layer's experts take all of them. */
+void fb_v41_open_dispatcher(v41_model *m, fb_loader *loader);
+void fb_v41_begin_step(const v41_model *m);
+void fb_v41_begin_draft(const v41_model *m, int32_t requests);
+void fb_v41_relay(const v41_model *m, const v41_layer *layer);
+void fb_v41_spread_experts(const v41_model *m, const v41_layer *layer, const fb_moe_op *op);
+void fb_v41_sit_out_draft(fb_model *model);
 
 /* Stores the drafter's window entries for the rows of the step that have their taps. */
 void fb_v41_store_context(const v41_model *m);

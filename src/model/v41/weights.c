@@ -93,10 +93,43 @@ static void load_expert(const v41_model *m, fb_loader *loader, fb_weight_format 
         fb_load_weight(loader, "w2", format, m->dim, m->expert_dim, FB_DUMMY_OUTPUT_GAIN);
 }
 
+/* All of them, or this rank's. */
+static void load_routed(const v41_model *m, v41_layer *layer, fb_loader *loader, const char *name)
+{
+    fb_dispatcher *dispatcher = m->base.dispatcher;
+    fb_expert_layer *share =
+        dispatcher ? &fb_dispatcher_experts(dispatcher)->layers[layer - m->layers] : NULL;
+    fb_range own = share ? fb_home_experts(&share->placement, loader->rank->index)
+                         : (fb_range){0, layer->expert_count};
+    int32_t count = own.count;
+
+    if (count == 0)
+        return;
+
+    fb_weight *routed = calloc(3 * (size_t)count, sizeof *routed);
+
+    if (!routed) {
+        loader->status = fb_fail(loader->err, FB_NO_MEMORY, "%s: no memory for its experts", name);
+        return;
+    }
+    for (int32_t expert = 0; expert < count; expert++) {
+        fb_loader_enter(loader, "%sffn.experts.%d.", name, own.first + expert);
+        load_expert(m, loader, FB_WEIGHT_MXFP4, routed + expert, count);
+    }
+    if (loader->status == FB_OK)
+        layer->experts = loader->backend->experts(
+            loader->backend,
+            &(fb_experts_spec){count, routed, routed + count, routed + 2 * count, m->swiglu_limit,
+                               share ? share->placement.spares : 0});
+    if (share)
+        share->experts = layer->experts;
+    free(routed);
+}
+
 static void load_ffn(const v41_model *m, v41_layer *layer, fb_loader *loader, const char *name)
 {
     int32_t count = layer->expert_count;
-    fb_weight shared[3], *routed;
+    fb_weight shared[3];
 
     fb_loader_enter(loader, "%sffn.", name);
     layer->router = load_segmented(loader, "gate", FB_WEIGHT_BF16, count, m->dim);
@@ -108,21 +141,8 @@ static void load_ffn(const v41_model *m, v41_layer *layer, fb_loader *loader, co
     layer->shared_gate_up = fb_load_spec(
         loader, (fb_matrix_spec){.weight = shared[0], .up = shared[1], .limit = m->swiglu_limit});
     layer->shared_down = fb_load_spec(loader, (fb_matrix_spec){.weight = shared[2]});
-
-    routed = calloc(3 * (size_t)count, sizeof *routed);
-    if (!routed) {
-        loader->status = fb_fail(loader->err, FB_NO_MEMORY, "%s: no memory for its experts", name);
-        return;
-    }
-    for (int32_t expert = 0; expert < count; expert++) {
-        fb_loader_enter(loader, "%sffn.experts.%d.", name, expert);
-        load_expert(m, loader, FB_WEIGHT_MXFP4, routed + expert, count);
-    }
     if (loader->status == FB_OK)
-        layer->experts = loader->backend->experts(
-            loader->backend,
-            &(fb_experts_spec){count, routed, routed + count, routed + 2 * count, m->swiglu_limit});
-    free(routed);
+        load_routed(m, layer, loader, name);
 }
 
 static int32_t engram_width(const v41_model *m)
@@ -244,6 +264,12 @@ static void make_ffn_activations(v41_model *m, fb_loader *loader, int32_t rows)
     act->expert_weights = fb_load_tensor(loader, FB_F32, rows, top);
     act->shared_hidden = fb_load_tensor(loader, FB_BF16, rows, m->expert_dim);
     act->expert_outs = fb_load_tensor(loader, FB_BF16, rows, (top + 1) * m->dim);
+    if (m->base.dispatcher) {
+        act->shared_hidden_q8 = fb_load_tensor(loader, FB_Q8, rows, m->expert_dim);
+        fb_dispatcher_attach(m->base.dispatcher, act->x_q8, act->expert_outs);
+        rows = fb_dispatcher_letters(m->base.dispatcher);
+        experts += loader->rank->spare_experts;
+    }
     workspace = fb_moe_workspace(rows, top, experts, m->dim, m->expert_dim);
     loader->workspace_bytes = FB_MAX(loader->workspace_bytes, workspace);
 }
@@ -278,6 +304,8 @@ void fb_v41_load(fb_model *model, fb_loader *loader)
     fb_vision_load(&m->vision, m->dim, loader);
     if (model->limits.role == FB_WORKER_VISION)
         return;
+    if (loader->rank)
+        fb_v41_open_dispatcher(m, loader);
     if (m->engram_count > 0)
         fb_engram_load_classes(&m->lookup, model->info.vocab_size, loader);
     m->embed = fb_load_table(loader, "embed", model->info.vocab_size, m->dim);
