@@ -74,64 +74,70 @@ __device__ void locate_row(const fb_attend_op &op, int index, Located &to, Barri
     arrive_as_warp(done);
 }
 
-/* A warpgroup asks L2 for a row's selection and queries. Asking for its entries too is slower. */
+__device__ void prefetch_line(const void *at)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+/* A warpgroup asks L2 for a row's selection and queries. */
 __device__ void prefetch_row(const fb_attend_op &op, int index)
 {
     if (int i = 8 * (thread_again() & (WARPGROUP - 1)); op.ratio && i < op.selection.cols)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row_of<int32_t>(op.selection, index) + i));
+        prefetch_line(row_of<int32_t>(op.selection, index) + i);
     if (warp_index() % 4 == 0 && elect_one())
         prefetch_to_l2(row_of<bf16>(op.queries, index), op.queries.cols * sizeof(bf16));
 }
 
-/* Holds the next tile in registers, packed, so that its loads have a whole tile's time to come. A
- * fence would wait for them, so the scorers fence on their side of the barrier. */
+/* A warpgroup asks L2 for a tile's entries, with two threads for each. */
+__device__ void prefetch_tile(const uint8_t *const *entries, bool window)
+{
+    const uint8_t *entry = entries[threadIdx.x % WARPGROUP / 2];
+    int second = threadIdx.x % 2 * 128;
+
+    prefetch_line(entry + second);
+    prefetch_line(entry + 256 + window * second);
+}
+
+/* A tile's loads start before its stage is free. The fence between these stores and the tensor
+ * cores is on the scorers' side of the barrier, where it does not wait for them to drain. */
+template <bool WINDOW>
+__device__ void widen_tile(const Located &row, int tile, int tiles, int window_tiles,
+                           Shared &shared, unsigned step)
+{
+    const uint8_t *entries[HalfTile::ENTRIES];
+    HalfTile halves[2];
+
+#pragma unroll
+    for (int i = 0; i < HalfTile::ENTRIES; i++)
+        entries[i] = row.entries[tile * TILE + HalfTile::slot(i)];
+    halves[0].load<WINDOW>(0, entries);
+    halves[1].load<WINDOW>(1, entries);
+    if (tile + 1 < tiles)
+        prefetch_tile(row.entries + (tile + 1) * TILE, tile + 1 < window_tiles);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        shared.mixed[step % 2][half].wait(~step / 2 % 2);
+        halves[half].store<WINDOW>(half, shared.tiles[step % 2]);
+        arrive_as_warp(shared.widened[step % 2][half]);
+    }
+}
+
 __device__ void widen_tiles(const fb_attend_op &op, Shared &shared)
 {
-    HalfTile halves[2];
-    const uint8_t *entries[HalfTile::ENTRIES];
     unsigned step = 0;
-    auto find = [&](const uint8_t *const *tile) {
-#pragma unroll
-        for (int i = 0; i < HalfTile::ENTRIES; i++)
-            entries[i] = tile[HalfTile::slot(i)];
-    };
 
     locate_row(op, blockIdx.x, shared.rows[0], shared.located[0]);
-    shared.located[0].wait(0);
-    find(shared.rows[0].entries);
-    halves[0].load<true>(0, entries);
-    halves[1].load<true>(1, entries);
-    for (unsigned turn = 0; blockIdx.x + turn * gridDim.x < op.rows.count; turn++) {
-        const Located &row = shared.rows[turn % 2];
-        int tiles = __shfl_sync(ALL_LANES, row.tiles, 0);
+    for (unsigned done = 0; blockIdx.x + done * gridDim.x < op.rows.count; done++) {
+        const Located &row = shared.rows[done % 2];
+
+        shared.located[done % 2].wait(done / 2 % 2);
+        int tiles = __shfl_sync(ALL_LANES, row.tiles, 0), tile = 0;
         int window_tiles = __shfl_sync(ALL_LANES, row.window_tiles, 0);
 
-        for (int tile = 0; tile < tiles; tile++, step++) {
-            bool last = tile == tiles - 1;
-            bool more = !last || blockIdx.x + (turn + 1) * gridDim.x < op.rows.count;
-            auto *next = last ? shared.rows[~turn % 2].entries : row.entries + (tile + 1) * TILE;
-
-            if (last && more)
-                shared.located[~turn % 2].wait((turn + 1) / 2 % 2);
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                shared.mixed[step % 2][half].wait(~step / 2 % 2);
-                /* Reading addresses after the stores is slow, but before them takes registers. */
-                if (tile < window_tiles) {
-                    halves[half].store<true>(half, shared.tiles[step % 2]);
-                    find(next);
-                } else {
-                    find(next);
-                    halves[half].store<false>(half, shared.tiles[step % 2]);
-                }
-                arrive_as_warp(shared.widened[step % 2][half]);
-                halves[half] = {};
-                if (more && (last || tile + 1 < window_tiles))
-                    halves[half].load<true>(half, entries);
-                else if (more)
-                    halves[half].load<false>(half, entries);
-            }
-        }
+        for (; tile < window_tiles; tile++)
+            widen_tile<true>(row, tile, tiles, window_tiles, shared, step++);
+        for (; tile < tiles; tile++)
+            widen_tile<false>(row, tile, tiles, window_tiles, shared, step++);
     }
 }
 
@@ -167,7 +173,7 @@ __device__ void weigh_tiles(Turn turn, const fb_attend_op &op, const CUtensorMap
             Scores scores;
             Weights weights;
 
-            /* While the mixers end the last row, but before the wideners need it. */
+            /* By now the scorers are waiting for the mixers to end the row before. */
             if (more && tile == min(2, entries.tiles() - 1))
                 locate_row(op, next, shared.rows[~done & 1], shared.located[~done & 1]);
 #pragma unroll
