@@ -154,8 +154,8 @@ void fb_crew_close(fb_crew *crew, bool together)
         crew->courier.wire->close(crew->courier.wire);
     if (crew->team && !end_ranks(crew))
         return;
-    fb_team_close(crew->team);
     fb_engine_free(crew->engines[0]);
+    fb_team_close(crew->team);
     if (together && crew->machine.count > 1)
         fb_machines_leave();
     free(crew);
