@@ -306,6 +306,7 @@ void fb_dispatcher_send(fb_dispatcher *self, int32_t index, const fb_moe_op *op)
     if (total == 0)
         return;
     layer->passes++;
+    layer->pairs = total * layer->top;
     if (op->rows > 0)
         self->backend->exchange->route(self->backend, op, layer->placement.experts, layer->load);
     self->turns = FB_CEIL_DIV(total, rows_a_turn(self));

@@ -10,6 +10,7 @@ typedef struct {
     int32_t *tickets; /* On the device, */
     uint32_t *load;   /* as is this rank's count of rows by expert, */
     int32_t passes;   /* over this many passes. */
+    int32_t pairs;    /* All ranks', in the last of them. */
 } fb_expert_layer;
 
 typedef struct {

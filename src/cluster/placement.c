@@ -203,7 +203,7 @@ static float start(layout *l, const fb_placement *placement)
     return total / placement->ranks;
 }
 
-int32_t fb_placement_revise(fb_placement *placement, fb_move moves[FB_MAX_RANKS])
+int32_t fb_placement_revise(fb_placement *placement, fb_move *moves)
 {
     layout kept, moved;
     float mean = start(&kept, placement);
@@ -216,7 +216,7 @@ int32_t fb_placement_revise(fb_placement *placement, fb_move moves[FB_MAX_RANKS]
     }
     level(&kept, SWEEPS);
     assign(&moved, &kept);
-    count = choose_moves(&moved, mean, moves);
+    count = moves ? choose_moves(&moved, mean, moves) : 0;
     level(&moved, SWEEPS);
 
     /* The moves run side by side, so together they cost a step what one does. */

@@ -46,8 +46,9 @@ typedef struct {
 } fb_move;
 
 /* Fits the placement to `load`, and returns how many moves that takes. A rank sends at most one
- * expert and receives at most one, and none move unless the gain pays for it. */
-int32_t fb_placement_revise(fb_placement *placement, fb_move moves[FB_MAX_RANKS]);
+ * expert and receives at most one, and none move unless the gain pays for it. `moves` has
+ * room for FB_MAX_RANKS, or is NULL to leave the copies where they are. */
+int32_t fb_placement_revise(fb_placement *placement, fb_move *moves);
 
 /* Writes FB_TICKETS for each expert. */
 void fb_placement_deal(const fb_placement *placement, int32_t *tickets);

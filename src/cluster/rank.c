@@ -14,17 +14,20 @@
 
 int32_t fb_wire_wait(fb_wire *wire, double seconds, fb_team *team)
 {
-    double start = fb_system_seconds(), waited;
+    double last = fb_system_seconds(), waited = 0;
     int32_t late;
 
-    while ((late = wire->pending(wire)) >= 0 && (waited = fb_system_seconds() - start) < seconds &&
+    while ((late = wire->pending(wire)) >= 0 && waited < seconds &&
            (!team || fb_team_status(team, NULL) == FB_OK)) {
         struct timespec nap = {.tv_nsec = (long)(1e9 * FB_MIN(waited / 32, LONGEST_NAP_SECONDS))};
+        double now = fb_system_seconds();
 
         if (waited < EAGER_SECONDS)
             sched_yield();
         else
             nanosleep(&nap, NULL);
+        waited += FB_MIN(now - last, seconds / 8); /* This process may have been suspended. */
+        last = now;
     }
     return late;
 }

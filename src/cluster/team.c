@@ -11,10 +11,10 @@
 #define SPIN_SECONDS 2e-3
 #define SETTLE_SECONDS 2.0
 
-/* Those who know best whom they wait for time out first: kernels and wires, which may hold their
- * own thread up; then threads that meet; and last the thread that runs the team. */
-#define MEETING_FACTOR 1.25
-#define WATCHDOG_FACTOR 1.5
+/* A time-out is counted in ticks, so that a process that was suspended loses only one. Those who
+ * know best whom they wait for time out first: kernels and wires, which may hold their own thread
+ * up; then threads that meet; and last the thread that runs the team. */
+enum { TICKS_A_TIMEOUT = 8, MEETING_TICKS = 10, WATCHDOG_TICKS = 12 };
 
 typedef struct {
     fb_team *team;
@@ -40,18 +40,17 @@ struct fb_team {
     member members[FB_MAX_RANKS];
 };
 
-/* Waits are measured on the monotonic clock, so that setting the time fails no rank. */
-static void wait_until(fb_team *team, pthread_cond_t *condition, double deadline)
+/* Returns whether the time ran out. The clock is monotonic, so that setting it fails no rank. */
+static bool wait_for(fb_team *team, pthread_cond_t *condition, double seconds)
 {
-    struct timespec until = {0};
+    double deadline = fb_system_seconds() + seconds;
 
-    if (isinf(deadline)) {
-        pthread_cond_wait(condition, &team->lock);
-        return;
-    }
-    until.tv_sec = (time_t)deadline;
-    until.tv_nsec = (long)((deadline - (double)until.tv_sec) * 1e9);
-    pthread_cond_timedwait(condition, &team->lock, &until);
+    if (isinf(seconds))
+        return pthread_cond_wait(condition, &team->lock) != 0;
+
+    struct timespec until = {(time_t)deadline, (long)(fmod(deadline, 1) * 1e9)};
+
+    return pthread_cond_timedwait(condition, &team->lock, &until) != 0;
 }
 
 static void fail(fb_team *team, fb_status status, const fb_error *error)
@@ -119,7 +118,7 @@ bool fb_team_arrive(fb_team *team, int32_t rank)
 
 bool fb_team_await(fb_team *team, int32_t rank)
 {
-    double start = fb_system_seconds(), deadline = start + MEETING_FACTOR * fb_team_patience(team);
+    double start = fb_system_seconds(), tick = fb_team_patience(team) / TICKS_A_TIMEOUT;
     int32_t late = behind(team, rank);
 
     while (late >= 0 && team->spec.spins && fb_system_seconds() < start + SPIN_SECONDS)
@@ -127,9 +126,9 @@ bool fb_team_await(fb_team *team, int32_t rank)
     if (late >= 0) {
         pthread_mutex_lock(&team->lock);
         team->sleepers++;
-        while ((late = behind(team, rank)) >= 0 && team->status == FB_OK &&
-               fb_system_seconds() < deadline)
-            wait_until(team, &team->met, deadline);
+        for (int ticks = 0;
+             (late = behind(team, rank)) >= 0 && team->status == FB_OK && ticks < MEETING_TICKS;)
+            ticks += wait_for(team, &team->met, tick);
         team->sleepers--;
         pthread_mutex_unlock(&team->lock);
     }
@@ -202,23 +201,17 @@ static uint64_t progress_of(const fb_team *team)
 fb_status fb_team_run(fb_team *team, fb_team_task *task, void *context, bool timed, fb_error *err)
 {
     bool had_failed = team->status != FB_OK; /* A task may still clean up. */
-    double since = fb_system_seconds(), patience;
     uint64_t progress = 0;
     int32_t late;
 
     start(team, task, context, timed);
-    patience = fb_team_patience(team);
     pthread_mutex_lock(&team->lock);
-    while ((late = at_work(team)) >= 0 && (had_failed || team->status == FB_OK)) {
-        double now = fb_system_seconds();
-
-        if (progress_of(team) != progress) {
-            progress = progress_of(team);
-            since = now;
-        }
-        if (now > since + WATCHDOG_FACTOR * patience)
-            break;
-        wait_until(team, &team->ended, now + patience / 8);
+    for (int ticks = 0; (late = at_work(team)) >= 0 && (had_failed || team->status == FB_OK) &&
+                        ticks < WATCHDOG_TICKS;) {
+        ticks += wait_for(team, &team->ended, fb_team_patience(team) / TICKS_A_TIMEOUT);
+        if (progress_of(team) != progress)
+            ticks = 0;
+        progress = progress_of(team);
     }
     pthread_mutex_unlock(&team->lock);
     if (late >= 0)
@@ -255,11 +248,10 @@ fb_status fb_team_open(const fb_team_spec *spec, fb_team **out, fb_error *err)
 
 bool fb_team_settle(fb_team *team)
 {
-    double deadline = team->timed ? fb_system_seconds() + SETTLE_SECONDS : INFINITY;
-
     pthread_mutex_lock(&team->lock);
-    while (at_work(team) >= 0 && fb_system_seconds() < deadline)
-        wait_until(team, &team->ended, deadline);
+    while (at_work(team) >= 0 &&
+           !wait_for(team, &team->ended, team->timed ? SETTLE_SECONDS : INFINITY))
+        continue;
 
     bool settled = at_work(team) < 0;
 

@@ -3,14 +3,13 @@
  *
  *     time_exchange RANKS ROWS...
  */
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "backend/dummy.h"
 #include "backend/workspace.h"
 #include "base/numbers.h"
+#include "base/system.h"
 #include "cluster/placement.h"
 
 enum { EXPERTS = 384, TOP = 6, DIM = 5120, HIDDEN = 2304, MOST_LETTERS = 16384, REPEATS = 10 };
@@ -157,6 +156,23 @@ static void time_rows(bench *b, int32_t rows)
                i + 1 < count ? "," : "\n");
 }
 
+static void time_move(const bench *b)
+{
+    const fb_exchange_ops *ops = b->backend->exchange;
+    fb_region from[FB_EXPERT_REGIONS], to[FB_EXPERT_REGIONS];
+    int32_t spare = EXPERTS / b->ranks, count = ops->expert_regions(b->experts, spare, to);
+    double start = fb_system_seconds(), bytes = 0;
+
+    for (int32_t repeat = 0; repeat < REPEATS; repeat++) {
+        ops->expert_regions(b->experts, repeat % spare, from);
+        for (int32_t i = 0; i < count; bytes += from[i++].bytes)
+            ops->copy(b->backend, to[i].data, from[i].data, from[i].bytes);
+    }
+    ops->drain(b->backend);
+    printf("Moving an expert of %.1f MB: %.0f us\n", bytes / REPEATS / 1e6,
+           (fb_system_seconds() - start) / REPEATS * 1e6);
+}
+
 int main(int argc, char **argv)
 {
     bench b = {.ranks = argc > 2 ? (int32_t)strtol(argv[1], NULL, 10) : 0};
@@ -174,6 +190,8 @@ int main(int argc, char **argv)
         time_rows(&b, (int32_t)FB_MIN(FB_MAX(rows, 1), MOST_LETTERS / b.ranks));
         status = b.backend->finish(b.backend, &err);
     }
+    if (status == FB_OK)
+        time_move(&b);
     if (b.backend)
         b.backend->close(b.backend);
     if (status != FB_OK)

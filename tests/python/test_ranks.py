@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,18 @@ def test_a_lost_machine_ends_the_run_and_a_rerun_completes_it(
 
     assert "8 of 8 rows finished: 6 reused" in run(command).stderr
     assert lines_in(tmp_path)[:6] == kept
+
+
+def test_a_suspended_run_goes_on(finback, tiny, tmp_path):
+    bodies = [ask(COMPLETIONS, "Row", n, ignore_eos=True) for n in (1, 60)]
+    rows = [{"custom_id": str(n), "url": COMPLETIONS, "body": b} for n, b in enumerate(bodies)]
+    command = [*batch_command(finback, tiny, tmp_path, rows), *LIMITS, "--data-parallel-size=2"]
+    with subprocess.Popen([*command, "--rank-timeout=1"]) as process:
+        wait_until(lambda: lines_in(tmp_path))
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        process.send_signal(signal.SIGCONT)
+    assert (process.returncode, len(lines_in(tmp_path))) == (0, 2)
 
 
 def test_machines_must_agree(finback, tiny, mpirun):
