@@ -234,8 +234,8 @@ __device__ inline float inverse_rms(float sum_of_squares, int count, float eps)
     return rsqrtf(sum_of_squares / count + eps);
 }
 
-/* The cosine and sine of fp32(position * frequency). Angles reach a million, and a last bit can flip
- * a quantised query, so this works in double precision. */
+/* The cosine and sine of fp32(position * frequency). Angles reach a million, and a last bit can
+ * flip a quantised query, so this works in double precision. */
 __device__ inline float2 rope_turn(int position, float frequency)
 {
     double sine, cosine;
