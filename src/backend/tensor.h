@@ -22,6 +22,7 @@ typedef struct {
     const uint8_t *scales;
     uint64_t seed; /* A dummy's values depend only on the shape, the format and these three. */
     float mean, deviation;
+    const struct fb_checkpoint *checkpoint; /* If the data is mapped from one. */
 } fb_weight;
 
 /* A matrix, in whatever layout its back end likes. With W = weight:

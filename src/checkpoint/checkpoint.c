@@ -200,3 +200,31 @@ fb_status fb_checkpoint_require(const fb_checkpoint *checkpoint, const char *nam
     *out = tensor;
     return FB_OK;
 }
+
+static fb_status read_at(const fb_safetensors *file, char *to, size_t offset, size_t size_bytes,
+                         fb_error *err)
+{
+    for (size_t done = 0; done < size_bytes;) {
+        ssize_t got = pread(file->fd, to + done, size_bytes - done, (off_t)(offset + done));
+
+        if (got <= 0)
+            return fb_fail(err, FB_IO, "%s: %s", file->path,
+                           got < 0 ? strerror(errno) : "it has shrunk since it was opened");
+        done += got;
+    }
+    return FB_OK;
+}
+
+fb_status fb_checkpoint_read(const fb_checkpoint *checkpoint, void *to, const void *data,
+                             size_t size_bytes, fb_error *err)
+{
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        const fb_safetensors *file = checkpoint->files[i];
+        size_t offset = (uintptr_t)data - (uintptr_t)file->mapping;
+
+        if (offset < file->size_bytes)
+            return read_at(file, to, offset, size_bytes, err);
+    }
+    memcpy(to, data, size_bytes); /* A misaligned tensor is a copy already. */
+    return FB_OK;
+}

@@ -35,6 +35,11 @@ fb_status fb_checkpoint_require(const fb_checkpoint *checkpoint, const char *nam
                                 int rank, const int64_t *shape, const fb_stored_tensor **out,
                                 fb_error *err);
 
+/* Copies part of a tensor's data without touching the mapping, which for bytes that are read once
+ * costs more than the copy. Threads may call it at once. */
+fb_status fb_checkpoint_read(const fb_checkpoint *checkpoint, void *to, const void *data,
+                             size_t size_bytes, fb_error *err);
+
 /* Stands for both `rank` and `shape`: FB_SHAPE(rows, columns). */
 #define FB_SHAPE(...)                                                                              \
     (int)(sizeof((const int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),                               \

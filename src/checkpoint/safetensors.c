@@ -122,7 +122,7 @@ static fb_status read_tensors(fb_safetensors *file, json_t *header, uint64_t dat
     json_object_foreach (header, name, entry) {
         fb_stored_tensor *tensor = &file->tensors[file->tensor_count++];
 
-        *tensor = (fb_stored_tensor){.name = strdup(name), .path = file->path, .fd = file->fd};
+        *tensor = (fb_stored_tensor){.name = strdup(name), .path = file->path};
         if (!tensor->name)
             return fb_fail(err, FB_NO_MEMORY, "no memory for its tensors");
         if (read_entry(entry, data_start, tensor, err) != FB_OK) {

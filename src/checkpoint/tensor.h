@@ -37,8 +37,7 @@ typedef struct {
     const void *data; /* Row-major, read-only, and aligned only to its element. */
     size_t size_bytes;
 
-    /* Where the same bytes can be read without the mapping. */
+    /* Where it is stored. */
     const char *path;
-    int fd;
     uint64_t offset_bytes;
 } fb_stored_tensor;

@@ -71,7 +71,8 @@ fb_weight fb_load_weight(fb_loader *loader, const char *name, fb_weight_format f
                         .rows = rows,
                         .cols = cols,
                         .seed = seed_of(loader, name),
-                        .deviation = gain / sqrtf((float)cols)};
+                        .deviation = gain / sqrtf((float)cols),
+                        .checkpoint = loader->checkpoint};
 
     weight.data = fb_load_bytes(loader, join(name, format == FB_WEIGHT_F32 ? "" : ".weight").text,
                                 dtype_of(format), rows, nibbles ? cols / 2 : cols);

@@ -48,13 +48,27 @@ static void finds_the_tiny_models_tensors(void **state)
         char start[64];
 
         assert_ptr_equal(fb_checkpoint_find(checkpoint, tensor->name), tensor);
-        assert_int_equal(pread(tensor->fd, start, length, (off_t)tensor->offset_bytes), length);
+        assert_ok(fb_checkpoint_read(checkpoint, start, tensor->data, length, &err));
         assert_memory_equal(start, tensor->data, length);
         total += tensor->size_bytes;
     }
     assert_int_equal(total, 13947976); /* The index's total_size. */
     assert_null(fb_checkpoint_find(checkpoint, "embed"));
     fb_checkpoint_close(checkpoint);
+}
+
+static void a_file_that_shrinks_is_named(void **state)
+{
+    fb_path path =
+        write_shard(*state, FB_SINGLE_SHARD_NAME, "{" ENTRY("w", "BF16", "2,3", "0,12") "}", 12, 0);
+    fb_checkpoint *file;
+    char bytes[12];
+
+    assert_ok(fb_checkpoint_open(*state, &file, &err));
+    assert_int_equal(truncate(path.text, 8), 0);
+    assert_fails(fb_checkpoint_read(file, bytes, fb_checkpoint_find(file, "w")->data, 12, &err),
+                 FB_IO, "model.safetensors: it has shrunk");
+    fb_checkpoint_close(file);
 }
 
 static void checks_dtype_and_shape(void **state)
@@ -177,6 +191,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(finds_the_tiny_models_tensors),
+        scratch_test(a_file_that_shrinks_is_named),
         scratch_test(checks_dtype_and_shape),
         scratch_test(takes_scalars_empty_tensors_and_unpadded_headers),
         scratch_test(refuses_bad_headers),

@@ -2,7 +2,7 @@ find_package(CUDAToolkit 12.8 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 add_library(fb_cuda STATIC ${sources})
-target_link_libraries(fb_cuda PUBLIC fb_base CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(fb_cuda PUBLIC fb_checkpoint CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_target_properties(fb_cuda PROPERTIES CUDA_STANDARD 17)
 
 # Without contraction, a formula rounds the same way in every kernel that it is inlined in.

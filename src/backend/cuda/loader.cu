@@ -1,14 +1,14 @@
 #include "backend/cuda/loader.cuh"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <cstring>
+#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "backend/cuda/device.cuh"
 #include "backend/dummy.h"
+#include "checkpoint/checkpoint.h"
 
 extern "C" {
 #include "base/system.h"
@@ -35,6 +35,7 @@ struct Piece {
     uint8_t *to;
     const uint8_t *from;
     size_t bytes;
+    const fb_checkpoint *checkpoint;
 };
 
 __global__ void make_dummy(Turn turn, fb_weight w)
@@ -54,42 +55,43 @@ size_t padded(size_t bytes)
     return ceil_div(bytes, size_t(256)) * 256;
 }
 
-cudaError_t copy_piece(Device &d, const Piece &piece, uint8_t *buffer, cudaEvent_t &read)
-{
-    uintptr_t start = reinterpret_cast<uintptr_t>(piece.from), page = start / 4096 * 4096;
-    cudaError_t result =
-        read ? cudaEventSynchronize(read) : cudaEventCreateWithFlags(&read, cudaEventDisableTiming);
-
-    /* One call maps what would otherwise fault in a few pages at a time. It is only a hint. */
-    madvise(reinterpret_cast<void *>(page), start - page + piece.bytes, MADV_POPULATE_READ);
-    memcpy(buffer, piece.from, piece.bytes);
-    if (result == cudaSuccess)
-        result = cudaMemcpyAsync(piece.to, buffer, piece.bytes, cudaMemcpyHostToDevice, d.stream);
-    return result == cudaSuccess ? cudaEventRecord(read, d.stream) : result;
-}
-
 void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
 {
     static const int cpus = fb_system_resources().cpus;
     int count = std::min({int(pieces.size()), cpus, Loader::MAX_THREADS});
     std::atomic<size_t> next{0};
-    std::atomic<cudaError_t> failure{cudaSuccess};
     std::vector<std::thread> threads;
-    int gpu = 0;
-    auto work = [&](int thread) {
-        cudaSetDevice(d.index);
-        cudaSetDevice(gpu);
-        for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
-            uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;
+    std::mutex failing;
+    auto expect = [&](cudaError_t result) {
+        std::lock_guard lock(failing);
 
-            if (cudaError_t result = copy_piece(d, pieces[i], buffer, loader.read[thread][side]))
-                failure = result;
+        check(d, result, "loading weights");
+    };
+    auto work = [&](int thread) {
+        expect(cudaSetDevice(d.index));
+        for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
+            const Piece &piece = pieces[i];
+            uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;
+            cudaEvent_t &read = loader.read[thread][side];
+            fb_error err;
+
+            expect(read ? cudaEventSynchronize(read)
+                        : cudaEventCreateWithFlags(&read, cudaEventDisableTiming));
+            if (!piece.checkpoint) {
+                memcpy(buffer, piece.from, piece.bytes);
+            } else if (fb_status status = fb_checkpoint_read(piece.checkpoint, buffer, piece.from,
+                                                             piece.bytes, &err)) {
+                std::lock_guard lock(failing);
+                return fail(d, status, "%s", err.message);
+            }
+            expect(
+                cudaMemcpyAsync(piece.to, buffer, piece.bytes, cudaMemcpyHostToDevice, d.stream));
+            expect(cudaEventRecord(read, d.stream));
         }
     };
 
     if (pieces.size() == 1) /* Not worth pinning memory for. */
         return upload(d, pieces[0].to, pieces[0].from, pieces[0].bytes);
-    check(d, cudaGetDevice(&gpu), "loading weights");
     if (!loader.pinned &&
         !check(d, cudaMallocHost(&loader.pinned, 2 * Loader::MAX_THREADS * Loader::PIECE_BYTES),
                "pinning host memory"))
@@ -99,7 +101,6 @@ void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
     work(0);
     for (std::thread &thread : threads)
         thread.join();
-    check(d, failure, "loading weights");
 }
 
 } // namespace
@@ -125,17 +126,17 @@ bool load(Device &d, fb_weight *weights, int count)
     }
 
     uint8_t *to = loader.raw;
-    auto place = [&](const void *from, size_t bytes) {
+    auto place = [&](const fb_weight *w, const void *from, size_t bytes) {
         for (size_t at = 0; from && at < bytes; at += Loader::PIECE_BYTES)
             pieces.push_back({to + at, static_cast<const uint8_t *>(from) + at,
-                              std::min(Loader::PIECE_BYTES, bytes - at)});
+                              std::min(Loader::PIECE_BYTES, bytes - at), w->checkpoint});
         return std::exchange(to, to + padded(bytes));
     };
     for (fb_weight *w = weights; w < weights + count; w++) {
         bool dummy = !w->data;
 
-        w->data = place(w->data, fb_weight_bytes(w));
-        w->scales = place(w->scales, fb_weight_scale_bytes(w));
+        w->data = place(w, w->data, fb_weight_bytes(w));
+        w->scales = place(w, w->scales, fb_weight_scale_bytes(w));
         if (dummy && w->rows)
             launch(d, "dummy weights", make_dummy, {8 * d.sm_count, 256}, *w);
     }
