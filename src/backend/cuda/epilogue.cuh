@@ -65,7 +65,7 @@ struct Turntable {
     /* Stores `count` tokens of `channels` channels; a slab has 64, or 32 if PAIRED.
      * value(j, i) gives the thread's two results for token 8j + 2t + i (one, as x, if PAIRED), and
      * row(run, within) where token 32 * run + within goes. The whole warp calls both. */
-    template <int N, bool PAIRED, typename Value, typename Row>
+    template <int N, bool PAIRED, bool MAY_BE_SHORT = false, typename Value, typename Row>
     __device__ void store(int count, int channels, Value value, Row row)
     {
         constexpr int CHUNKS = PAIRED ? 4 : 8;
@@ -75,6 +75,8 @@ struct Turntable {
         for (int run = 0; run < ceil_div(N, 32); run++, side ^= 1) {
             uint8_t *buffer = buffers + side * SIDE_BYTES;
 
+            if (MAY_BE_SHORT && run > 0 && 32 * run >= count)
+                break;
 #pragma unroll
             for (int j = 4 * run; j < min(4 * run + 4, N / 8); j++) {
                 float2 even = value(j, 0), odd = value(j, 1);

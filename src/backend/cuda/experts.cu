@@ -141,8 +141,8 @@ __device__ inline void expand(uint4 nibbles, uint32_t exponent, int h, uint32_t 
  * the loop: operands that a wait covers before anything has set them would hold their registers
  * through the whole kernel. */
 template <int N, int WIDTH>
-__device__ __forceinline__ void accumulate(float (&d)[2][N / 2], Shared<WIDTH> &shared, Ring &ring,
-                                           int k_blocks)
+__device__ __forceinline__ void accumulate(float (&d)[2][WIDTH / 2], Shared<WIDTH> &shared,
+                                           Ring &ring, int k_blocks)
 {
     int thread = threadIdx.x, previous = 0;
     uint32_t a[2][4][4];
@@ -169,7 +169,8 @@ __device__ __forceinline__ void accumulate(float (&d)[2][N / 2], Shared<WIDTH> &
             wgmma_fence();
 #pragma unroll
             for (int step = 0; step < 4; step++)
-                Wgmma<N>::template run<E4m3>(d[m], a[m][step], tokens + 2 * step, true);
+                Wgmma<N>::template run<E4m3>(reinterpret_cast<float(&)[N / 2]>(d[m]), a[m][step],
+                                             tokens + 2 * step, true);
             wgmma_commit();
         }
         previous = ring.stage;
@@ -191,19 +192,32 @@ __device__ __forceinline__ void accumulate(float (&d)[2][N / 2], Shared<WIDTH> &
     pin(d[1]);
 }
 
+/* All widths share the accumulators, and so one epilogue: a copy for each would not stay in the
+ * instruction cache. */
 template <int N, int WIDTH>
+__device__ __forceinline__ void accumulate_narrowest(float (&d)[2][WIDTH / 2],
+                                                     Shared<WIDTH> &shared, Ring &ring,
+                                                     int k_blocks, int count)
+{
+    if constexpr (N < WIDTH) {
+        if (count > N)
+            return accumulate_narrowest<N / 16 * 16 + 16>(d, shared, ring, k_blocks, count);
+    }
+    accumulate<N>(d, shared, ring, k_blocks);
+}
+
+template <int WIDTH>
 __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &shared, Ring &ring,
                                          Turntable &table, Piece piece, int tile)
 {
-    constexpr int EARLY_WIDTH = 128;
     const Bank &bank = p.bank;
     int first_slab = tile * 4 + threadIdx.x / 128 * 2;
     const float *scales =
         bank.scales + (size_t(piece.expert) * bank.tiles * 4 + first_slab) * SLAB_ROWS;
-    float d[2][N / 2] = {};
+    float d[2][WIDTH / 2] = {};
 
     /* Wide tiles have no registers to hold these through the products, and leave them in L1. */
-    if constexpr (N > EARLY_WIDTH) {
+    if constexpr (WIDTH == WIDE) {
         int thread = thread_again() % 128,
             slot = piece.first_slot + min(thread % 32 * 8, piece.count - 1);
 
@@ -211,16 +225,17 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
                        : thread < 64 ? p.in.scales + slot
                        : thread < 96 ? p.routing.weight_of_slot + slot
                                      : static_cast<const void *>(p.out_rows + slot));
-        accumulate<N>(d, shared, ring, bank.k_blocks);
+        accumulate_narrowest<8>(d, shared, ring, bank.k_blocks, piece.count);
     }
     float scale[2][2] = {{scales[slab_row(0)], scales[slab_row(1)]},
                          {scales[SLAB_ROWS + slab_row(0)], scales[SLAB_ROWS + slab_row(1)]}};
-    PerToken<N> in_scale(piece.count, [&](int i) { return p.in.scales[piece.first_slot + i]; });
-    PerToken<N> weight(piece.count,
-                       [&](int i) { return p.routing.weight_of_slot[piece.first_slot + i]; });
-    PerToken<N, int> out_row(piece.count, [&](int i) { return p.out_rows[piece.first_slot + i]; });
-    if constexpr (N <= EARLY_WIDTH)
-        accumulate<N>(d, shared, ring, bank.k_blocks);
+    PerToken<WIDTH> in_scale(piece.count, [&](int i) { return p.in.scales[piece.first_slot + i]; });
+    PerToken<WIDTH> weight(piece.count,
+                           [&](int i) { return p.routing.weight_of_slot[piece.first_slot + i]; });
+    PerToken<WIDTH, int> out_row(piece.count,
+                                 [&](int i) { return p.out_rows[piece.first_slot + i]; });
+    if constexpr (WIDTH == NARROW)
+        accumulate_narrowest<8>(d, shared, ring, bank.k_blocks, piece.count);
 
 #pragma unroll
     for (int m = 0; m < 2; m++) {
@@ -241,21 +256,11 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
         };
 
         if (bank.pairing == Pairing::GATED)
-            table.store<N, true>(piece.count, bank.channels - first_channel, activate, row);
+            table.store<WIDTH, true, true>(piece.count, bank.channels - first_channel, activate,
+                                           row);
         else
-            table.store<N, false>(piece.count, bank.channels - first_channel, sums, row);
+            table.store<WIDTH, false, true>(piece.count, bank.channels - first_channel, sums, row);
     }
-}
-
-template <int N, int WIDTH>
-__device__ __forceinline__ void run_narrowest(const BankProduct &p, Shared<WIDTH> &shared,
-                                              Ring &ring, Turntable &table, Piece piece, int tile)
-{
-    if constexpr (N < WIDTH) {
-        if (piece.count > N)
-            return run_narrowest<N / 16 * 16 + 16>(p, shared, ring, table, piece, tile);
-    }
-    run_tile<N>(p, shared, ring, table, piece, tile);
 }
 
 constexpr int THREADS = 3 * 128;
@@ -291,7 +296,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 
             prefetch_to_l1(piece_of(tiles.index + tiles.step));
             piece.count = __shfl_sync(ALL_LANES, piece.count, 0);
-            run_narrowest<8>(p, shared, ring, table, piece, tiles.index % p.bank.tiles);
+            run_tile(p, shared, ring, table, piece, tiles.index % p.bank.tiles);
         }
     }
 }
