@@ -20,9 +20,9 @@ struct Crew {
     bool ending = false;
     std::vector<std::thread> threads;
 
-    void work(Device &worker, int gpu)
+    void work(Device &worker)
     {
-        check(worker, cudaSetDevice(gpu), "loading weights");
+        check(worker, cudaSetDevice(worker.index), "loading weights");
         for (std::unique_lock lock(mutex);;) {
             changed.wait(lock, [&] { return ending || !jobs.empty(); });
             if (jobs.empty())
@@ -39,15 +39,12 @@ struct Crew {
 
 void load_later(Device &d, std::function<void(Device &)> job)
 {
-    int gpu = 0;
-
-    if (!check(d, cudaGetDevice(&gpu), "loading weights"))
+    if (d.status != FB_OK)
         return;
     if (!d.crew)
         d.crew = new Crew();
     Crew &crew = *d.crew;
-    if (size_t next = crew.threads.size();
-        next < (getenv("FB_WORKERS") ? atoi(getenv("FB_WORKERS")) : Crew::WORKERS)) {
+    if (size_t next = crew.threads.size(); next < Crew::WORKERS) {
         if (next == d.workers.size()) {
             fb_backend *opened;
 
@@ -55,7 +52,7 @@ void load_later(Device &d, std::function<void(Device &)> job)
                 return;
             d.workers.push_back(&device(opened));
         }
-        crew.threads.emplace_back(&Crew::work, &crew, std::ref(*d.workers[next]), gpu);
+        crew.threads.emplace_back(&Crew::work, &crew, std::ref(*d.workers[next]));
     }
     std::lock_guard lock(crew.mutex);
     crew.jobs.push_back(std::move(job));

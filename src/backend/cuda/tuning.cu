@@ -1,2 +1,0 @@
-#include "backend/cuda/tuning.cuh"
-int fb_tuning_epoch;
