@@ -59,6 +59,49 @@ static void shared_prompts_give_the_same_bits(void **state)
     }
 }
 
+/* Prompts part long before their ends, so a span is cut at a snapshot. They end just short of a
+ * page, and the cache has none to spare, so some are preempted and shared again. */
+static void sharing_survives_preemption_and_cancelling(void **state)
+{
+    enum {
+        COUNT = 6,
+        COMMON = 300,
+        LONG = 36 * FB_PAGE_TOKENS - 2,
+        SHORT = 9 * FB_PAGE_TOKENS - 2
+    };
+    fb_options options = sharing_options(1, 1, 512);
+    const answer *expected[COUNT], *got[COUNT];
+    fb_request requests[COUNT];
+    uint64_t ids[COUNT];
+
+    (void)state;
+    options.max_model_len = 37 * FB_PAGE_TOKENS;
+    reopen(&options);
+    for (int32_t i = 0; i < COUNT; i++) {
+        int32_t length = i == COUNT - 1 ? LONG : SHORT, *prompt = random_tokens(length);
+
+        if (i > 0)
+            memcpy(prompt, requests[0].prompt, COMMON * sizeof *prompt);
+        requests[i] = request_for(prompt, length, 24);
+        requests[i].n = i == 2 ? 40 : 1;
+        expected[i] = complete(&requests[i]);
+    }
+    options.data_parallel_size = options.context_parallel_size = 2;
+    options.max_num_seqs = 40;
+    squeeze_cache(&options, 44);
+    reopen(&options);
+    for (int32_t i = 0; i < COUNT; i++)
+        got[i] = submit(&requests[i], &ids[i]);
+    while (rank_engine(0)->scheduler.lent_rows == 0)
+        step_once();
+    fb_cancel(engine, ids[0]);
+    drain();
+    assert_int_equal(got[0]->end.finish, FB_FINISH_CANCELLED);
+    for (int32_t i = 1; i < COUNT; i++)
+        assert_same(got[i], expected[i], requests[i].n);
+    assert_true(fb_engine_stats(engine).preemptions > 0);
+}
+
 static void every_page_is_in_one_block(void **state)
 {
     fb_prompt_block blocks[FB_BLOCKS_A_RANK * FB_MAX_RANKS];
@@ -182,6 +225,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         on_both(shared_prompts_give_the_same_bits, TINY),
+        subject_test(sharing_survives_preemption_and_cancelling, SHALLOW, CPU),
         cmocka_unit_test(every_page_is_in_one_block),
         subject_test(a_long_prompt_is_spread_evenly, SHALLOW, CPU),
     };
