@@ -103,7 +103,7 @@ static bool pool_load(fb_expert_share *share, fb_expert_layer *layer)
 
 static void revise(fb_expert_share *share, fb_expert_layer *layer)
 {
-    fb_move moves[FB_MAX_RANKS];
+    fb_move moves[FB_MAX_RANKS] = {0};
     /* A move is a small part only of a long step. */
     bool is_long = share->layers[0].pairs >= FB_LEAST_BALANCED_LOAD * share->rank->count;
     int32_t move_count = fb_placement_revise(&layer->placement, is_long ? moves : NULL), count = 0;

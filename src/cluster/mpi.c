@@ -47,7 +47,7 @@ static void start(const mpi_wire *self, const fb_transfer *message, MPI_Request 
         MPI_Isend(message->data, count, type, machine, tag, MPI_COMM_WORLD, request);
     if (large)
         MPI_Type_free(&type);
-} /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker): `pending` completes the request. */
+}
 
 static void post(fb_wire *wire, const fb_transfer *messages, int32_t count)
 {

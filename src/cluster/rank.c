@@ -181,4 +181,5 @@ void fb_rank_disconnect(fb_rank *rank)
         rank->device_wire->close(rank->device_wire);
     if (rank->host_wire)
         rank->host_wire->close(rank->host_wire);
+    rank->device_wire = rank->host_wire = NULL;
 }

@@ -120,6 +120,8 @@ static fb_status fall_silent(void *context, int32_t index, fb_error *err)
     fb_rank *rank = &crew->seats[index - crew->first];
 
     (void)err;
+    if (fb_team_status(crew->team, NULL) != FB_OK)
+        fb_rank_disconnect(rank); /* The queue may be waiting for a message that will never come. */
     if (rank->backend)
         rank->backend->exchange->drain(rank->backend);
     fb_rank_disconnect(rank);

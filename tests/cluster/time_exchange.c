@@ -161,7 +161,8 @@ static void time_move(const bench *b)
     const fb_exchange_ops *ops = b->backend->exchange;
     fb_region from[FB_EXPERT_REGIONS], to[FB_EXPERT_REGIONS];
     int32_t spare = EXPERTS / b->ranks, count = ops->expert_regions(b->experts, spare, to);
-    double start = fb_system_seconds(), bytes = 0;
+    double start = fb_system_seconds();
+    size_t bytes = 0;
 
     for (int32_t repeat = 0; repeat < REPEATS; repeat++) {
         ops->expert_regions(b->experts, repeat % spare, from);
@@ -169,7 +170,7 @@ static void time_move(const bench *b)
             ops->copy(b->backend, to[i].data, from[i].data, from[i].bytes);
     }
     ops->drain(b->backend);
-    printf("Moving an expert of %.1f MB: %.0f us\n", bytes / REPEATS / 1e6,
+    printf("Moving an expert of %.1f MB: %.0f us\n", bytes / 1e6 / REPEATS,
            (fb_system_seconds() - start) / REPEATS * 1e6);
 }
 
