@@ -98,10 +98,12 @@ T *keep(Device &d, const T &value)
     return &(*copy = value);
 }
 
-/* Blocking copies, in the queue's order, for set-up and tests. */
+/* Blocking copies, in the queue's order, for set-up and tests. They wait for the queue first: a
+ * copy of pageable memory that waits holds up other threads' copies. */
 template <typename T>
 void download(Device &d, T *to, const T *from, size_t count)
 {
+    check(d, cudaStreamSynchronize(d.stream), "reading back");
     d.download(&d, to, from, count * sizeof(T));
     check(d, cudaStreamSynchronize(d.stream), "reading back");
 }
@@ -109,7 +111,7 @@ void download(Device &d, T *to, const T *from, size_t count)
 template <typename T>
 void upload(Device &d, T *to, const T *from, size_t count)
 {
-    if (d.status == FB_OK)
+    if (check(d, cudaStreamSynchronize(d.stream), "writing"))
         check(d, cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, d.stream),
               "writing");
     check(d, cudaStreamSynchronize(d.stream), "writing");

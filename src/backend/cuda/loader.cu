@@ -90,8 +90,9 @@ void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
         }
     };
 
-    if (pieces.size() == 1) /* Not worth pinning memory for. */
-        return upload(d, pieces[0].to, pieces[0].from, pieces[0].bytes);
+    if (const Piece &only = pieces[0]; pieces.size() == 1) /* Not worth pinning memory for. */
+        return expect(
+            cudaMemcpyAsync(only.to, only.from, only.bytes, cudaMemcpyHostToDevice, d.stream));
     if (!loader.pinned &&
         !check(d, cudaMallocHost(&loader.pinned, 2 * Loader::MAX_THREADS * Loader::PIECE_BYTES),
                "pinning host memory"))

@@ -50,7 +50,6 @@ const float *make_vector(fb_backend *backend, const fb_weight *weight)
 
     if (load(d, &w, 1))
         launch(d, "load", widen_vector, {ceil_div(w.rows * w.cols, 256), 256}, w, out);
-    check(d, cudaStreamSynchronize(d.stream), "loading a vector");
     return out;
 }
 
