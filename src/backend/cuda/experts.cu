@@ -17,8 +17,9 @@ namespace fb
 namespace
 {
 
-/* Narrow tiles leave room for a longer ring. */
-constexpr int NARROW = 16, WIDE = 160;
+/* The most slots in a tile, for each kernel. Narrower ones have a longer ring, and registers to
+ * spare. */
+constexpr int NARROW = 16, MIDDLING = 64, WIDE = 160;
 constexpr Pace PACE = {2, 3, 0, 0};
 
 template <int WIDTH>
@@ -234,7 +235,7 @@ __device__ __forceinline__ void run_tile(const BankProduct &p, Shared<WIDTH> &sh
                            [&](int i) { return p.routing.weight_of_slot[piece.first_slot + i]; });
     PerToken<WIDTH, int> out_row(piece.count,
                                  [&](int i) { return p.out_rows[piece.first_slot + i]; });
-    if constexpr (WIDTH == NARROW)
+    if constexpr (WIDTH != WIDE)
         accumulate_narrowest<8>(d, shared, ring, bank.k_blocks, piece.count);
 
 #pragma unroll
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 {
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
-    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES, false, WIDTH == NARROW};
+    Ring ring = {shared.barriers, Shared<WIDTH>::STAGES, false, WIDTH != WIDE};
     int warp = warp_index();
 
     shared.barriers.init(ring.stages, 8, false, ring.paced);
@@ -339,14 +340,17 @@ void launch_width(Device &d, const char *name, const BankProduct &p)
 
 } // namespace
 
-int expert_tile_width(int rows)
+int expert_tile_width(int rows, int top, int experts)
 {
-    return rows <= NARROW ? NARROW : WIDE;
+    /* An expert with more rows than a tile is read twice, so the mean must be well below that. */
+    return rows <= NARROW ? NARROW : rows * top <= (MIDDLING - 24) * experts ? MIDDLING : WIDE;
 }
 
 void run_bank(Device &d, const char *name, const BankProduct &p)
 {
-    (p.routing.width == NARROW ? launch_width<NARROW> : launch_width<WIDE>)(d, name, p);
+    (p.routing.width == NARROW     ? launch_width<NARROW>
+     : p.routing.width == MIDDLING ? launch_width<MIDDLING>
+                                   : launch_width<WIDE>)(d, name, p);
     d.being_multiplied = p.out;
     launch(d, "expert outliers", redo_outliers, {p.bank.outlier_count, 256}, p);
 }

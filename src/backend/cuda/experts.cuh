@@ -81,7 +81,7 @@ struct BankProduct {
 };
 
 /* The width of tile that suits this many rows. Any width gives the same bits. */
-int expert_tile_width(int rows);
+int expert_tile_width(int rows, int top, int experts);
 
 void run_bank(Device &, const char *name, const BankProduct &);
 

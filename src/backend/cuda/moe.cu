@@ -238,7 +238,7 @@ Sorting lay_out(Device &d, const fb_moe_op &op)
     s.hidden_cols = op.experts->up.channels;
     s.counts = d.zeroed;
     int slots = padded(pairs + 7 * std::min(s.experts, pairs));
-    int width = expert_tile_width(op.rows);
+    int width = expert_tile_width(op.rows, op.top, op.experts->count);
     s.routing = {width,
                  scratch.take<int>(1),
                  scratch.take<Piece>(s.experts + pairs / width),

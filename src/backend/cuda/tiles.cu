@@ -8,7 +8,7 @@ namespace
 {
 
 /* Up to here memory is the bound, and weights should be read by at most two blocks, neighbours.
- * Past it L2 is, and twins spare that. */
+ * Past it L2 is, as in a huge matrix, and twins spare that. */
 constexpr int MEMORY_BOUND_ROWS = 256;
 
 int tile_cycles(const Launch &launch, const Problem &p)
@@ -50,7 +50,8 @@ int busiest_cycles(const Launch &launch)
 int cut(Launch &launch, int rows, int width, int slabs, int sm_count)
 {
     const Problem &last = launch.list[launch.count - 1];
-    int twins = launch.twins = rows > 2 * width, long_cycles = 0;
+    bool huge = width >= 128 && launch.list->matrix.slabs > 8 * sm_count;
+    int twins = launch.twins = rows > 2 * width || huge, long_cycles = 0;
     Deal &deal = launch.deal = {};
 
     launch.width = width;
