@@ -40,9 +40,7 @@ include(cmake/Components.cmake)
 # Each folder depends only on those before it.
 foreach(folder base checkpoint text image grammar store backend cluster model fleet engine protocol
                batch server cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
-    add_subdirectory(src/${folder})
-  endif()
+  add_subdirectory(src/${folder})
 endforeach()
 add_subdirectory(examples)
 

@@ -3,7 +3,7 @@ target_include_directories(model_rig PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(model_rig PRIVATE WITH_CUDA=$<BOOL:${FINBACK_CUDA}>)
 target_link_libraries(model_rig PUBLIC fb_model fb_backend PkgConfig::cmocka)
 
-foreach(name benchmark formats golden images one_step prefill refusals release)
+foreach(name benchmark formats golden images numerics one_step prefill refusals release)
   fb_test(model_${name} SOURCES test_${name}.c LINK model_rig)
 endforeach()
 

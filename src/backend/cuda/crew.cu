@@ -12,7 +12,7 @@ namespace fb
 {
 
 struct Crew {
-    static constexpr size_t WORKERS = 3;
+    static constexpr size_t WORKERS = 4;
 
     std::mutex mutex;
     std::condition_variable changed;

@@ -21,7 +21,7 @@ namespace fb
  * two pinned buffers: it fills one while the GPU reads the other. */
 struct Loader {
     static constexpr size_t PIECE_BYTES = 2 << 20;
-    static constexpr int MAX_THREADS = 8;
+    static constexpr int MAX_THREADS = 4;
 
     uint8_t *raw, *pinned;
     size_t raw_bytes;
