@@ -1,9 +1,7 @@
 fb_component(backend SOURCES gpu_present.c LINK fb_base)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
-  add_subdirectory(cpu)
-  target_link_libraries(fb_backend PUBLIC fb_cpu)
-endif()
+add_subdirectory(cpu)
+target_link_libraries(fb_backend PUBLIC fb_cpu)
 
 if(FINBACK_CUDA)
   add_subdirectory(cuda)
