@@ -38,6 +38,7 @@ CASES(products,
         {"bias", BF16, 200, 72, .out = FB_BF16, .bias = true},
         {"gated", BF16, 88, 200, .out = FB_BF16, .gated = true},
         {"head", BF16, 1001, 72, .out = FB_F32})},
+    {"products/rows_of_odd_bytes", SMALL, PRODUCTS({"patches", BF16, 64, 588, .out = FB_BF16})},
     {"products/tiny_unfoldable", SMALL, PRODUCTS(
         {"plain", FP8, 128, 256, .out = FB_BF16, .unfoldable = true},
         {"gated", FP8, 128, 128, .out = FB_BF16, .gated = true, .unfoldable = true},

@@ -93,7 +93,7 @@ struct Tile {
             first_token = (band * BAND + within % band_width) * launch.width;
             index = (within / band_width << twins) + (index & twins);
         }
-        part = index / problem->part_tiles;
+        part = min(index, column_tiles - 1) / problem->part_tiles;
         slab = index < column_tiles ? index % problem->part_tiles * launch.slabs
                                     : problem->matrix.slabs;
     }
