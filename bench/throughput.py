@@ -199,6 +199,7 @@ def main() -> None:
     flags = [f"--max-num-seqs={args.seats}", f"--max-num-batched-tokens={STEP_ROWS}", *flags]
     flags = ["--max-model-len=8192", "--num-speculative-tokens=0", *flags]
     flags = ["--host-cache-size=256MB", *flags]  # Nothing is evicted, and pinning takes seconds.
+    flags = ["--data-parallel-size=1", *flags]  # As `finback bench` has.
     with tempfile.TemporaryDirectory() as name:
         setup = Setup(args.finback, args.model, flags, Path(name), args.seats)
         if args.tokenizer:

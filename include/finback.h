@@ -101,7 +101,7 @@ typedef struct {
 
     /* Several GPUs, on all machines together; or as many parts of the CPU. Each rank runs its own
      * requests, under the limits above, and holds its share of the experts. */
-    int32_t data_parallel_size;
+    int32_t data_parallel_size;    /* By default 1; for V4.1 outside mpirun, all visible GPUs. */
     int32_t context_parallel_size; /* The ranks that share a long prompt's prefill. */
     int32_t spare_experts; /* A rank's slots a layer for copies of busy experts; -1 for none. */
     double rank_timeout_seconds; /* By default 60, or 600 on the CPU. */

@@ -1,4 +1,5 @@
 #include "backend/backend.h"
+#include "backend/gpu_count.h"
 #include "base/error.h"
 
 static fb_status refuse(fb_error *err)
@@ -10,6 +11,11 @@ fb_status fb_cuda_open(fb_backend **out, fb_error *err)
 {
     *out = NULL;
     return refuse(err);
+}
+
+int32_t fb_gpu_count(void)
+{
+    return 0;
 }
 
 fb_status fb_cuda_survey(int32_t count, bool *peers, fb_error *err)

@@ -306,6 +306,7 @@ static fb_status run_all(arguments *args, bench *b, fb_error *err)
 
     if (options->data_parallel_size > 1)
         return fb_fail(err, FB_INVALID, "--data-parallel-size: these benchmarks time one rank");
+    options->data_parallel_size = 1;
     if (!options->max_model_len)
         options->max_model_len = most.length;
     if (!options->max_num_seqs)

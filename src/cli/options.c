@@ -181,7 +181,8 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
 
 static const struct argp_option rank_flags[] = {
     {"data-parallel-size", DATA_PARALLEL_SIZE, "N", 0,
-     "GPUs on all machines together, or parts of the CPU (1)", 0},
+     "GPUs on all machines together, or parts of the CPU (for V4.1 every visible GPU, otherwise 1)",
+     0},
     {"tensor-parallel-size", TENSOR_PARALLEL_SIZE, "N", 0, "Multiplies that, as it does in vLLM",
      0},
     {"context-parallel-size", CONTEXT_PARALLEL_SIZE, "N", 0,
@@ -201,9 +202,9 @@ static void end_rank_flags(fb_options *options, int32_t tensor_parallel_size)
 {
     fb_error err;
 
-    if (tensor_parallel_size > 1) {
+    if (tensor_parallel_size > 0) {
         options->data_parallel_size = FB_MAX(options->data_parallel_size, 1) * tensor_parallel_size;
-        if (!fb_is_follower(options))
+        if (tensor_parallel_size > 1 && !fb_is_follower(options))
             fprintf(stderr,
                     "Finback does not split matrices: --tensor-parallel-size gives %d ranks, which "
                     "share out the requests and the experts\n",

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/gpu_count.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/numbers.h"
@@ -229,14 +230,16 @@ fb_status fb_engine_create(const fb_options *options, fb_engine **out, fb_error 
 
 fb_status fb_engine_open(const fb_options *options, fb_engine **out, fb_error *err)
 {
+    fb_options chosen = *options;
     fb_engine *engine;
     fb_status status;
 
     *out = NULL;
     if (options->planned_gpu_bytes)
         return fb_fail(err, FB_INVALID, "planned_gpu_bytes: only a plan can assume a GPU");
-    if (options->data_parallel_size > 1)
-        return fb_front_open(options, out, err);
+    FB_TRY(fb_default_ranks(&chosen, fb_gpu_count, err));
+    if (chosen.data_parallel_size > 1)
+        return fb_front_open(&chosen, out, err);
     FB_TRY(fb_engine_create(options, &engine, err));
     status = fb_engine_prepare(engine, options, err);
     if (status == FB_OK)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/gpu_count.h"
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/system.h"
@@ -36,6 +37,24 @@ fb_status fb_locate_model(const fb_options *options, bool refresh, fb_hub_model 
 {
     return fb_hub_open(options->model ? options->model : FB_DEFAULT_MODEL,
                        &(fb_hub_options){options->revision, refresh}, out, err);
+}
+
+fb_status fb_default_ranks(fb_options *options, int32_t (*count_gpus)(void), fb_error *err)
+{
+    int32_t gpus = fb_ranks_left_open(options) ? count_gpus() : 0;
+    fb_hub_model *hub;
+    fb_model_info info;
+
+    if (gpus <= 1)
+        return FB_OK;
+    FB_TRY(fb_locate_model(options, false, &hub, err));
+
+    fb_status status = fb_model_describe(fb_hub_folder(hub), false, &info, err);
+
+    if (status == FB_OK && info.has_experts)
+        options->data_parallel_size = FB_MIN(gpus, FB_MAX_RANKS);
+    fb_hub_close(hub);
+    return status;
 }
 
 fb_status fb_open_rank_device(const fb_options *options, int32_t index, fb_backend **out,
@@ -371,14 +390,16 @@ fb_status fb_make_plan(const fb_options *options, fb_plan *out, fb_error *err)
 {
     fb_hub_model *hub = NULL;
     fb_backend *backend = NULL;
+    fb_options chosen = *options;
     fb_layout layout = {0};
     fb_status status;
 
+    FB_TRY(fb_default_ranks(&chosen, fb_gpu_count, err));
     if (!options->planned_gpu_bytes)
-        FB_TRY(fb_open_device(options, &backend, err));
+        FB_TRY(fb_open_device(&chosen, &backend, err));
     status = fb_locate_model(options, false, &hub, err);
     if (status == FB_OK)
-        status = fb_layout_make(options, hub, backend, &layout, err);
+        status = fb_layout_make(&chosen, hub, backend, &layout, err);
     *out = layout.plan;
     fb_hub_close(hub);
     if (backend)

@@ -51,14 +51,26 @@ static int32_t spares_of(const fb_options *options, int32_t count)
     return FB_MIN(FB_CEIL_DIV(DEFAULT_SPARES_IN_ALL, count), MOST_DEFAULT_SPARES);
 }
 
+static bool takes_gpu(const fb_options *options)
+{
+    return options->device == FB_DEVICE_CUDA ||
+           (options->device == FB_DEVICE_AUTO && fb_gpu_present());
+}
+
+/* Under mpirun, only the options can tell a process that it follows. */
+bool fb_ranks_left_open(const fb_options *options)
+{
+    return options->data_parallel_size == 0 && takes_gpu(options) && !options->planned_gpu_bytes &&
+           !options->share_gpu && options->role != FB_WORKER_VISION && fb_this_machine().count == 1;
+}
+
 fb_status fb_ranks_choose(const fb_options *options, fb_ranks *out, fb_error *err)
 {
     int32_t count = FB_MAX(options->data_parallel_size, 1);
     int32_t machines = count > 1 ? fb_this_machine().count : 1;
     int32_t threads = options->threads ? options->threads : fb_system_resources().cpus;
     bool planned = options->planned_gpu_bytes > 0;
-    bool on_gpu = planned || options->device == FB_DEVICE_CUDA ||
-                  (options->device == FB_DEVICE_AUTO && fb_gpu_present());
+    bool on_gpu = planned || takes_gpu(options);
 
     FB_TRY(check(options, count, machines, err));
     if (planned && count % PLANNED_GPUS_A_MACHINE == 0)

@@ -11,6 +11,9 @@ typedef struct {
     double timeout_seconds;
 } fb_ranks;
 
+/* Whether the options leave the number of ranks to the model and to this machine's GPUs. */
+bool fb_ranks_left_open(const fb_options *options);
+
 fb_status fb_ranks_choose(const fb_options *options, fb_ranks *out, fb_error *err);
 
 /* A rank that can be measured, but has no team or back end yet. */

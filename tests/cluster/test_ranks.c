@@ -167,6 +167,50 @@ static void bad_rank_options_are_refused(void **state)
     assert_null(other);
 }
 
+static int32_t visible_gpus;
+
+static int32_t count_gpus(void)
+{
+    return visible_gpus;
+}
+
+static int32_t ranks_among(int32_t gpus, fb_options options)
+{
+    visible_gpus = gpus;
+    options.model = plain_options().model;
+    assert_ok(fb_default_ranks(&options, count_gpus, &err));
+    return FB_MAX(options.data_parallel_size, 1);
+}
+
+static void only_v41_takes_every_gpu_by_default(void **state)
+{
+    const fb_device cuda = FB_DEVICE_CUDA;
+    const struct {
+        fb_options options;
+        int32_t gpus, ranks;
+    } cases[] = {{{.device = cuda}, 8, subject.model == MODEL_DENSE ? 1 : 8},
+                 {{.device = cuda}, 72, subject.model == MODEL_DENSE ? 1 : FB_MAX_RANKS},
+                 {{.device = cuda}, 1, 1},
+                 {{.device = cuda}, 0, 1},
+                 {{.device = FB_DEVICE_CPU}, 8, 1},
+                 {{.device = cuda, .data_parallel_size = 1}, 8, 1},
+                 {{.device = cuda, .data_parallel_size = 4}, 8, 4},
+                 {{.device = cuda, .role = FB_WORKER_VISION}, 8, 1},
+                 {{.device = cuda, .share_gpu = true}, 8, 1},
+                 {{.device = cuda, .planned_gpu_bytes = 1}, 8, 1}};
+
+    (void)state;
+    for (size_t i = 0; i < FB_COUNT(cases); i++)
+        assert_int_equal(ranks_among(cases[i].gpus, cases[i].options), cases[i].ranks);
+    assert_int_equal(ranks_among(8, (fb_options){0}), fb_gpu_present() ? cases[0].ranks : 1);
+    setenv("OMPI_COMM_WORLD_SIZE", "2", true);
+
+    int32_t under_mpirun = ranks_among(8, cases[0].options);
+
+    unsetenv("OMPI_COMM_WORLD_SIZE");
+    assert_int_equal(under_mpirun, 1);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -178,6 +222,8 @@ int main(int argc, char **argv)
         subject_test(experts_move_and_the_bits_stay, SHALLOW, CPU),
         subject_test(experts_move_and_the_bits_stay, WIDE, CUDA),
         on_tiny(bad_rank_options_are_refused),
+        on_tiny(only_v41_takes_every_gpu_by_default),
+        subject_test(only_v41_takes_every_gpu_by_default, DENSE, CPU),
     };
 
     return run_subject_tests(tests, argc, argv);

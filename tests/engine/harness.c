@@ -123,6 +123,7 @@ fb_options plain_options(void)
                         .dummy_weights = subject.model != MODEL_TINY,
                         .device = subject.device,
                         .threads = 1,
+                        .data_parallel_size = 1,
                         .max_model_len = 1024,
                         .max_num_seqs = 32,
                         .max_num_batched_tokens = 1024,

@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "backend/gpu_count.h"
 #include "base/error.h"
 
 namespace fb
@@ -262,6 +263,13 @@ void check_peers(Device &d)
 }
 
 } // namespace fb
+
+int32_t fb_gpu_count(void)
+{
+    int visible = 0;
+
+    return cudaGetDeviceCount(&visible) == cudaSuccess ? visible : 0;
+}
 
 fb_status fb_cuda_survey(int32_t count, bool *peers, fb_error *err)
 {
