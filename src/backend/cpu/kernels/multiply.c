@@ -172,13 +172,15 @@ KERNEL void multiply_format(fb_weight_format format, const fb_cpu_panel *panel,
                             fb_cpu_tokens tokens, float *out, int64_t out_stride, void *scratch)
 {
     bool whole = panel->cols % FB_CPU_BLOCK == 0;
+    /* Loads across cache lines cost more than a copy, once there are many tiles. */
+    bool in_place = whole && format == OPERAND_FORMAT &&
+                    ((uintptr_t)panel->data % sizeof(vec) == 0 || tokens.count <= 4 * TILE_TOKENS);
 
     if (whole && tokens.count <= TILE_TOKENS)
         WITH_CONSTANT(tokens.count, streaming_tiles, format, *panel, tokens, out, out_stride);
     else
-        multiply_decoded(whole && format == OPERAND_FORMAT ? *panel
-                                                           : decode(format, *panel, scratch),
-                         panel, tokens, out, out_stride);
+        multiply_decoded(in_place ? *panel : decode(format, *panel, scratch), panel, tokens, out,
+                         out_stride);
 }
 
 static void multiply(const fb_cpu_panel *panel, const fb_cpu_tokens *tokens, float *out,
