@@ -45,7 +45,14 @@ def fleet(serve):
         yield running
 
 
-def test_a_fleet_gives_the_bits_of_one_engine(fleet, server):
+@pytest.fixture
+def one_engine(serve):
+    """Usage counts cache hits, so this one must have seen no other test's requests."""
+    with serve("--served-model-name", "tiny") as running:
+        yield running
+
+
+def test_a_fleet_gives_the_bits_of_one_engine(fleet, one_engine):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
     turn = [{"type": "input_text", "text": words(7, 200)}]
     turn += [{"type": "input_image", "image_url": image_url(1)}]
@@ -65,7 +72,7 @@ def test_a_fleet_gives_the_bits_of_one_engine(fleet, server):
         body = body | {"model": "tiny"}
         before = prefilled(fleet.decode)
         reply = fleet.router.answer(path, body)
-        assert without(reply, VOLATILE) == without(server.answer(path, body), VOLATILE)
+        assert without(reply, VOLATILE) == without(one_engine.answer(path, body), VOLATILE)
         wait_until(lambda least=before: prefilled(fleet.decode) > least)
         assert prefilled(fleet.decode) - before <= PAGE_TOKENS
 
