@@ -1,7 +1,8 @@
 /* Each step of the forward pass from its golden input, which alone notices a missing quantiser.
  *
  * The model runs as usual, on a back end whose operations compare what they wrote with the golden
- * and then overwrite it. The limit is on the median over positions and layers.
+ * and then overwrite it. The limit is on the median over positions and layers. Attention's heads
+ * can be seen only after their quantiser, so they have the limit for a quantiser after a product.
  */
 #include <stdlib.h>
 
