@@ -46,7 +46,8 @@ static void limit_input(struct evbuffer *input, const struct evbuffer_cb_info *c
 
 static struct bufferevent *make_socket(struct event_base *base, void *unused)
 {
-    struct bufferevent *socket = bufferevent_socket_new(base, -1, 0);
+    /* Without the flag, evhttp closes the descriptor while its events are still registered. */
+    struct bufferevent *socket = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
 
     (void)unused;
     if (socket)
