@@ -65,6 +65,7 @@ def run_batch(setup: Setup, bodies: list[Json]) -> tuple[float, list[Json]]:
     rows = [{"custom_id": str(i), "url": CHAT, "body": body} for i, body in enumerate(bodies)]
     source, target = setup.folder / "in.jsonl", setup.folder / "out.jsonl"
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    target.unlink(missing_ok=True)  # Or `batch` would resume.
     log = setup.run("batch", "-i", source, "-o", target).stderr
     summary = re.search(r" 0 failed.* generated in ([\d.]+) s", log)
     if not summary:

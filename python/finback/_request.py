@@ -2,12 +2,11 @@
 
 from binascii import a2b_base64
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ._session import Session, log
-from .logprobs import Logprobs, own_logprob
+from .logprobs import Logprobs, own_logprobs
 from .outputs import CompletionOutput, RequestOutput, ToolCall
 from .sampling_params import RequestOutputKind, SamplingParams
 
@@ -33,7 +32,7 @@ class Request:
         self.error: str | None = None
         self.samples: dict[int, CompletionOutput] = {}
         self.pieces: defaultdict[int, list[str]] = defaultdict(list)  # Content yet to be joined.
-        self.positions: defaultdict[int, list[bytes]] = defaultdict(list)
+        self.packed: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def start(self, prompt: dict[str, Any]) -> None:
         params, session = self.params, self.session
@@ -64,7 +63,7 @@ class Request:
             log.warning("request %s failed: %s", self.result.request_id, self.error)
         samples = [self.snapshot(self.samples[index]) for index in sorted(self.samples)]
         if self.params.output_kind is RequestOutputKind.DELTA:
-            self.positions.clear()
+            self.packed.clear()
             self.samples = {
                 s.index: CompletionOutput(s.index, cumulative_logprob=s.cumulative_logprob)
                 for s in samples
@@ -77,11 +76,13 @@ class Request:
         if not self.is_chat:
             sample.text = sample.content
         if self.params.logprobs is not None:
-            sample.logprobs = self.logprobs_of(self.positions[sample.index][:])
+            sample.logprobs = self.logprobs_of(self.packed[sample.index], self.params.logprobs)
         return replace(sample, token_ids=sample.token_ids[:])
 
-    def logprobs_of(self, positions: Sequence[bytes | None]) -> Logprobs:
-        return Logprobs(positions, self.session.info["spellings"])
+    def logprobs_of(
+        self, packed: bytes | bytearray, top: int | None, unscored: int = 0
+    ) -> Logprobs:
+        return Logprobs(packed, int(top or 0), self.session.info["spellings"], unscored)
 
     def sample_at(self, index: int) -> CompletionOutput:
         if index not in self.samples:
@@ -94,7 +95,8 @@ class Request:
         result.num_cached_tokens = update["cached"]
         result.seed = update["seed"]
         if "logprobs" in update:
-            result.prompt_logprobs = self.logprobs_of([None, *map(a2b_base64, update["logprobs"])])
+            packed = a2b_base64(update["logprobs"])
+            result.prompt_logprobs = self.logprobs_of(packed, self.params.prompt_logprobs, 1)
         if self.is_chat:
             result.prompt = self.session.decode(update["prompt"], keep_special=True)
 
@@ -104,11 +106,12 @@ class Request:
         if self.params.detokenize:
             self.pieces[sample.index].append(update["content"])
         if "logprobs" in update:
-            positions = list(map(a2b_base64, update["logprobs"]))
-            self.positions[sample.index] += positions
+            packed = a2b_base64(update["logprobs"])
+            self.packed[sample.index] += packed
             total = sample.cumulative_logprob or 0.0
-            for position in positions:  # Not `sum`, whose rounding would depend on the steps.
-                total += own_logprob(position)
+            # Not `sum`, whose rounding would depend on the steps.
+            for logprob in own_logprobs(packed, int(self.params.logprobs or 0)):
+                total += logprob
             sample.cumulative_logprob = total
         if "finish" in update:
             self.finish(sample, update)

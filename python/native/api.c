@@ -78,28 +78,33 @@ static void read_request(fb_draft *draft, fb_field body)
     read_prompt(draft, body);
 }
 
-/* A string in base64 for each position, as logprobs.py reads it: the position's own token and then
- * the likeliest, each an int32 and a float. */
+/* One string in base64, as logprobs.py reads it. Each position has its own token and then the
+ * likeliest, each an int32 and a float. */
 static void emit_logprobs(const fb_logprobs *positions, size_t count, int32_t top, fb_buffer *out)
 {
-    struct {
+    enum { AT_ONCE = 3 }; /* That many need no padding. */
+    struct pair {
         int32_t token;
         float logprob;
-    } pairs[1 + FB_MAX_TOP_LOGPROBS];
+    } pairs[AT_ONCE * (1 + FB_MAX_TOP_LOGPROBS)];
     unsigned char digits[2 * sizeof pairs];
+    int held = 0;
 
-    fb_emit(out, "[");
+    fb_emit(out, "'");
     for (size_t i = 0; i < count; i++) {
-        pairs[0].token = positions[i].token;
-        pairs[0].logprob = positions[i].logprob;
-        for (int32_t rank = 1; rank <= top; rank++) {
-            pairs[rank].token = positions[i].top_tokens[rank - 1];
-            pairs[rank].logprob = positions[i].top_logprobs[rank - 1];
+        const fb_logprobs *at = &positions[i];
+
+        pairs[held++] = (struct pair){at->token, at->logprob};
+        for (int32_t rank = 0; rank < top; rank++)
+            pairs[held++] = (struct pair){at->top_tokens[rank], at->top_logprobs[rank]};
+        if ((i + 1) % AT_ONCE == 0 || i + 1 == count) {
+            int length = EVP_EncodeBlock(digits, (unsigned char *)pairs, held * (int)sizeof *pairs);
+
+            fb_buffer_add(out, digits, length);
+            held = 0;
         }
-        EVP_EncodeBlock(digits, (const unsigned char *)pairs, (1 + top) * (int)sizeof *pairs);
-        fb_emit(out, "%,'%r'", i, (const char *)digits);
     }
-    fb_emit(out, "]");
+    fb_emit(out, "'");
 }
 
 static void emit_prompt(const fb_exchange *exchange, fb_buffer *out)
