@@ -286,6 +286,7 @@ static fb_status run_rows(batch_run *run, fb_error *err)
             synced = now;
         }
     }
+    run->counts->seconds = fb_system_seconds() - started;
     return fb_results_sync(&run->batch->results, err);
 }
 
