@@ -10,6 +10,7 @@
 #include "backend/exchange.h"
 #include "backend/ops.h"
 #include "backend/sample.h"
+#include "base/gang.h"
 #include "finback.h"
 
 #ifdef __cplusplus
@@ -29,7 +30,7 @@ struct fb_backend {
     char numerics[64]; /* The instruction path and the version of its arithmetic. */
     bool is_host;      /* Device memory is host memory. */
     bool integrated;   /* A GPU whose memory comes out of the host's. */
-    int32_t threads;   /* The CPU's own; 0 on a GPU. */
+    fb_gang *gang;     /* For work on the host. The back end's user may run loops on it too. */
     int32_t entry_bytes[FB_ENTRY_KINDS];
     fb_expert_traffic expert_traffic; /* As of the last `finish`. */
 

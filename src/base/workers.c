@@ -1,6 +1,7 @@
 #include "base/workers.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,6 +13,7 @@ struct fb_workers {
     STAILQ_HEAD(, fb_task) tasks;
     bool closing;
 
+    atomic_int numbered;
     int thread_count;
     pthread_t threads[];
 };
@@ -24,16 +26,19 @@ static fb_task *next_task(fb_workers *workers)
 
     fb_task *next = STAILQ_FIRST(&workers->tasks);
 
-    if (next)
+    if (next && --next->runs_left == 0)
         STAILQ_REMOVE_HEAD(&workers->tasks, link);
     pthread_mutex_unlock(&workers->lock);
     return next;
 }
 
-static void *work(void *workers)
+static void *work(void *argument)
 {
+    fb_workers *workers = argument;
+    int worker = workers->numbered++;
+
     for (fb_task *task; (task = next_task(workers));)
-        task->run(task);
+        task->run(task, worker);
     return NULL;
 }
 
@@ -73,8 +78,19 @@ void fb_workers_close(fb_workers *workers)
 
 void fb_workers_add(fb_workers *workers, fb_task *task)
 {
+    fb_workers_repeat(workers, task, 1);
+}
+
+void fb_workers_repeat(fb_workers *workers, fb_task *task, size_t runs)
+{
+    if (runs == 0)
+        return;
+    task->runs_left = runs;
     pthread_mutex_lock(&workers->lock);
     STAILQ_INSERT_TAIL(&workers->tasks, task, link);
     pthread_mutex_unlock(&workers->lock);
-    pthread_cond_signal(&workers->changed);
+    if (runs == 1)
+        pthread_cond_signal(&workers->changed);
+    else
+        pthread_cond_broadcast(&workers->changed);
 }

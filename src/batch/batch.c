@@ -137,12 +137,13 @@ typedef struct {
     fb_exact_json row;
 } start_task;
 
-static void start(fb_task *task)
+static void start(fb_task *task, int worker)
 {
     start_task *self = (start_task *)task;
     fb_exact_json body = {json_object_get(self->row.value, "body"),
                           json_object_get(self->row.numerals, "body")};
 
+    (void)worker;
     if (!self->run->ending)
         fb_exchange_start(self->exchange, body);
     fb_exact_json_free(&self->row);

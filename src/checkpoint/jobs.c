@@ -1,17 +1,18 @@
 #include "checkpoint/jobs.h"
 
-#include <pthread.h>
 #include <semaphore.h>
 #include <time.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/system.h"
+#include "base/workers.h"
 
 #define MAX_THREADS 8
 #define WATCH_PERIOD_NS 100000000
 
 typedef struct {
+    fb_task task;
     const fb_jobs *jobs;
     atomic_size_t next;
     atomic_bool stop; /* Whoever sets it writes `status` and `error`. */
@@ -28,19 +29,17 @@ static void stop_crew(crew *all, fb_status status, const fb_error *error)
     }
 }
 
-static void *work(void *argument)
+static void run_next(fb_task *task, int worker)
 {
-    crew *all = argument;
+    crew *all = (crew *)task;
     fb_error error;
+    fb_status status =
+        all->stop ? FB_OK : all->jobs->run(all->jobs->context, all->next++, &all->stop, &error);
 
-    for (size_t index = all->next++; index < all->jobs->count && !all->stop; index = all->next++) {
-        fb_status status = all->jobs->run(all->jobs->context, index, &all->stop, &error);
-
-        if (status != FB_OK)
-            stop_crew(all, status, &error);
-    }
+    (void)worker;
+    if (status != FB_OK)
+        stop_crew(all, status, &error);
     sem_post(&all->finished);
-    return NULL;
 }
 
 static bool one_finished(crew *all)
@@ -52,23 +51,18 @@ static bool one_finished(crew *all)
 
 fb_status fb_jobs_run(const fb_jobs *jobs, fb_error *err)
 {
-    pthread_t threads[MAX_THREADS];
-    crew all = {.jobs = jobs};
-    size_t started = 0;
+    crew all = {.task.run = run_next, .jobs = jobs};
+    fb_workers *workers;
 
+    FB_TRY(fb_workers_open((int)FB_MIN(jobs->count, MAX_THREADS), &workers, err));
     sem_init(&all.finished, 0, 0);
-    while (started < FB_MIN(jobs->count, MAX_THREADS) &&
-           pthread_create(&threads[started], NULL, work, &all) == 0)
-        started++;
-    if (jobs->count && !started)
-        stop_crew(&all, FB_NO_MEMORY, &(fb_error){"cannot start a thread"});
-    for (size_t running = started; running > 0;) {
-        running -= one_finished(&all);
+    fb_workers_repeat(workers, &all.task, jobs->count);
+    for (size_t left = jobs->count; left > 0;) {
+        left -= one_finished(&all);
         if (jobs->watch && !jobs->watch(jobs->context))
             stop_crew(&all, FB_IO, &(fb_error){"cancelled"});
     }
-    for (size_t i = 0; i < started; i++)
-        pthread_join(threads[i], NULL);
+    fb_workers_close(workers);
     sem_destroy(&all.finished);
     if (all.status != FB_OK && err)
         *err = all.error;

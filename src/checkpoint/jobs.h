@@ -14,7 +14,8 @@ typedef struct {
     /* Runs on another thread, and should return soon after *stop is set. */
     fb_status (*run)(void *context, size_t index, const atomic_bool *stop, fb_error *err);
 
-    /* Runs on the caller's thread, ten times a second and at the end. False cancels. Optional. */
+    /* Runs on the caller's thread, ten times a second and after each job. False cancels. Optional.
+     */
     bool (*watch)(void *context);
 } fb_jobs;
 

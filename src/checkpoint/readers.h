@@ -5,21 +5,20 @@
  */
 #pragma once
 
-#include <sys/queue.h>
-
-#include "finback.h"
+#include "base/workers.h"
 
 typedef struct fb_readers fb_readers;
 
-/* The caller sets the first three, and keeps the reading in place until it is done. One that was
- * never started, and is zeroed, counts as done. */
-typedef struct fb_reading {
+/* The caller sets `read`, `context` and `parts`, and keeps the reading in place until it is done.
+ * One that was never started, and is zeroed, counts as done. */
+typedef struct {
+    fb_task task;
+    fb_readers *readers;
+    int32_t taken, left;
+
     fb_status (*read)(void *context, int32_t part, void *scratch, fb_error *err);
     void *context;
     int32_t parts;
-
-    int32_t taken, left;
-    STAILQ_ENTRY(fb_reading) link;
 } fb_reading;
 
 /* Each thread has scratch memory, aligned to a disk block. The caller owns *out, which is NULL on

@@ -212,7 +212,7 @@ static fb_status assemble(fb_engine *engine, const fb_options *options, fb_error
     engine->scheduler.awaits_images = engine->role.supplier != NULL;
     engine->scheduler.longest_unshared = engine->layout.ranks.group_size > 1 ? limits->rows : 0;
     return fb_masks_init(&engine->masks, engine->codec, engine->info.vocab_size, limits->logit_rows,
-                         fb_host_threads(engine->backend), err);
+                         engine->backend->gang, err);
 }
 
 fb_status fb_engine_load(fb_engine *engine, const fb_options *options, fb_error *err)

@@ -15,11 +15,11 @@ static size_t words_of(const fb_masks *masks)
 }
 
 fb_status fb_masks_init(fb_masks *masks, const fb_codec *codec, int32_t vocab_size, int32_t rows,
-                        int32_t threads, fb_error *err)
+                        fb_gang *gang, fb_error *err)
 {
     *masks = (fb_masks){.codec = codec,
                         .vocab_size = vocab_size,
-                        .threads = threads,
+                        .gang = gang,
                         .index_lock = PTHREAD_MUTEX_INITIALIZER};
     masks->samples = calloc(rows, sizeof *masks->samples);
     masks->words = calloc(rows * words_of(masks), sizeof *masks->words);
@@ -114,7 +114,6 @@ static fb_status mask_row(fb_masks *masks, fb_sample *sample, fb_sample_row *row
 
     if (!constrained && !too_short)
         return FB_OK;
-#pragma omp atomic capture
     row->mask = masks->count++;
 
     uint32_t *mask = masks->words + row->mask * words_of(masks);
@@ -147,14 +146,17 @@ static fb_status catch_up(const fb_masks *masks, fb_sample *sample)
 }
 
 /* A draft that the constraint forbids cannot be sampled, so the rows after it do not matter. */
-static void mask_sample(fb_masks *masks, fb_sample *sample, fb_sample_row *rows)
+static void mask_sample(void *context, int64_t index, int32_t thread)
 {
+    fb_masks *masks = context;
+    fb_sample *sample = masks->samples[index];
     const int32_t *drafts = sample->sequence.tokens + sample->sequence.length;
     int32_t row = 0, taken = 0;
     fb_status status = catch_up(masks, sample);
 
+    (void)thread;
     for (bool allowed = true; status == FB_OK && allowed; row++) {
-        status = mask_row(masks, sample, &rows[sample->first_row + row]);
+        status = mask_row(masks, sample, &masks->rows[sample->first_row + row]);
         if (status != FB_OK || row == sample->sequence.draft_count)
             break;
         if (is_matched(masks, sample, drafts[row])) {
@@ -172,15 +174,9 @@ int32_t fb_masks_make(fb_masks *masks, fb_sample_row *rows)
 {
     int32_t count = masks->sample_count;
 
-    masks->sample_count = masks->count = 0;
-    /* Not OpenMP's `if`: libgomp allocates for a team of one. */
-    if (count < PARALLEL_FROM_SAMPLES || masks->threads == 1) {
-        for (int32_t i = 0; i < count; i++)
-            mask_sample(masks, masks->samples[i], rows);
-    } else {
-#pragma omp parallel for num_threads(masks->threads) schedule(dynamic)
-        for (int32_t i = 0; i < count; i++)
-            mask_sample(masks, masks->samples[i], rows);
-    }
+    masks->sample_count = 0;
+    masks->count = 0;
+    masks->rows = rows;
+    fb_gang_run(masks->gang, mask_sample, masks, count, count >= PARALLEL_FROM_SAMPLES);
     return masks->count;
 }

@@ -3,11 +3,13 @@
 
 #include <pthread.h>
 
+#include "base/gang.h"
 #include "engine/job.h"
 
 typedef struct {
     const fb_codec *codec;
-    int32_t vocab_size, threads;
+    int32_t vocab_size;
+    fb_gang *gang;
     fb_grammar_cache *grammars;
     pthread_mutex_t index_lock;
     fb_token_index *index; /* Made for the first constraint. */
@@ -15,13 +17,14 @@ typedef struct {
     /* The step's. */
     fb_sample **samples;
     int32_t sample_count;
+    fb_sample_row *rows;
     uint32_t *words;
-    int32_t count;
+    _Atomic int32_t count;
 } fb_masks;
 
 /* The masks must be destroyed even on failure. */
 fb_status fb_masks_init(fb_masks *masks, const fb_codec *codec, int32_t vocab_size, int32_t rows,
-                        int32_t threads, fb_error *err);
+                        fb_gang *gang, fb_error *err);
 void fb_masks_destroy(fb_masks *masks); /* Accepts zeroed masks. */
 
 /* Compiles the request's constraint, if any, and gives the job's samples their matchers. Any thread

@@ -87,10 +87,11 @@ static void conclude(fb_order *order, atomic_bool *flag)
     }
 }
 
-static void run(fb_task *task)
+static void run(fb_task *task, int worker)
 {
     fb_order *order = (fb_order *)task;
 
+    (void)worker;
     if (!order->abandoned)
         order->status = fill(order, &order->error);
     conclude(order, &order->done);

@@ -7,12 +7,9 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/path.h"
-#include "base/system.h"
 #include "model/counter.h"
 #include "model/family.h"
 #include "model/sampling.h"
-
-#define THREADS_BESIDE_GPU 8
 
 static const struct {
     const char *model_type;
@@ -194,13 +191,6 @@ void fb_model_close(fb_model *model)
 const fb_model_info *fb_model_get_info(const fb_model *model)
 {
     return &model->info;
-}
-
-int32_t fb_host_threads(const fb_backend *backend)
-{
-    int32_t cpus = fb_system_resources().cpus;
-
-    return backend->threads ? backend->threads : FB_MIN(cpus, THREADS_BESIDE_GPU);
 }
 
 void fb_model_attach(fb_model *model, void *pages, void *window_pages)

@@ -91,10 +91,6 @@ fb_status fb_model_open(const char *dir, bool dummy, const fb_tokenizer *tokeniz
 void fb_model_close(fb_model *model); /* Accepts NULL. */
 const fb_model_info *fb_model_get_info(const fb_model *model);
 
-/* The threads for work on the host during a step. OpenMP restarts threads whenever a team's size
- * changes, so every team has this many. */
-int32_t fb_host_threads(const fb_backend *backend);
-
 /* Gives the model its two pools, in device memory. Page i starts at i times the page's bytes. */
 void fb_model_attach(fb_model *model, void *pages, void *window_pages);
 

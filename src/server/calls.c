@@ -103,10 +103,11 @@ typedef struct {
     char body[];
 } start_task;
 
-static void start(fb_task *task)
+static void start(fb_task *task, int worker)
 {
     start_task *self = (start_task *)task;
 
+    (void)worker;
     fb_exchange_start_text(self->exchange, (fb_text){self->body, self->length});
     free(self);
 }

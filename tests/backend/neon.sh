@@ -9,7 +9,7 @@ if ! command -v aarch64-linux-gnu-gcc >/dev/null || ! command -v qemu-aarch64 >/
 fi
 out=$1
 shift
-cc="aarch64-linux-gnu-gcc -std=gnu17 -Wall -Wextra -Werror -ffp-contract=off -fopenmp
+cc="aarch64-linux-gnu-gcc -std=gnu17 -Wall -Wextra -Werror -ffp-contract=off -pthread
     -D_GNU_SOURCE -DFB_HAS_CUDA=0 -Iinclude -Isrc -Itests"
 mkdir -p "$out"
 for kernel in accumulate multiply rows; do
@@ -20,6 +20,6 @@ for kernel in accumulate multiply rows; do
     done
 done
 $cc -O1 "$out"/*.o src/backend/*.c src/backend/cpu/*.c src/backend/fixture/*.c tests/backend/*.c \
-    src/base/buffer.c src/base/error.c src/base/file.c src/base/path.c src/base/system.c \
-    -ffunction-sections -Wl,--gc-sections -lm -o "$out/test_backend"
-OMP_WAIT_POLICY=passive qemu-aarch64 -L /usr/aarch64-linux-gnu "$out/test_backend" "$@"
+    src/base/buffer.c src/base/error.c src/base/file.c src/base/gang.c src/base/path.c \
+    src/base/system.c src/base/workers.c -ffunction-sections -Wl,--gc-sections -lm -o "$out/test_backend"
+qemu-aarch64 -L /usr/aarch64-linux-gnu "$out/test_backend" "$@"

@@ -1,4 +1,6 @@
 /* The back end that runs nothing, for what the model asks at sizes that no test could run. */
+#include <stdlib.h>
+
 #include "model/rig.h"
 
 static uint8_t *staging;
@@ -60,9 +62,13 @@ void idle_operations(fb_backend *backend)
 fb_backend *idle_backend(void)
 {
     static fb_counter counter;
+    static fb_gang *gang;
     fb_backend *backend = &counter.backend;
 
+    if (!gang && fb_gang_open(1, &gang, NULL) != FB_OK)
+        abort();
     counter = fb_counter_make(false);
+    backend->gang = gang;
     backend->reserve = reserve;
     backend->stage = stage;
     backend->upload = upload;

@@ -98,10 +98,10 @@ def real_index(grammars: Library, real_vocabulary: Path) -> Vocabulary:
 
 @pytest.fixture(scope="session")
 def serve(finback: Path, tiny: Path) -> Callable[..., Server]:
-    """Starts a small server with these flags, on one thread: ThreadSanitizer cannot see OpenMP."""
+    """Starts a small server with these flags."""
 
     def start(*flags: object, model: Path | str = tiny, **popen: object) -> Server:
-        small = ["--device=cpu", "--threads=1", "--max-model-len=8192"]
+        small = ["--device=cpu", "--threads=2", "--max-model-len=8192"]
         return Server(finback, model, *small, "--kv-cache-memory-bytes=200MB", *flags, **popen)
 
     return start

@@ -63,7 +63,7 @@ def test_the_deb(run, build, tiny, tmp_path, answer):
     run("cpack", "--config", build / "CPackConfig.cmake", "-B", tmp_path)
     (deb,) = tmp_path.glob("finback_*.deb")
     depends = re.findall(r"(?:^|, )([\w.+-]+)", run("dpkg-deb", "--field", deb, "Depends"))
-    assert {"ca-certificates", "libc6", "libgomp1", "libjansson4"} <= set(depends)
+    assert {"ca-certificates", "libc6", "libjansson4"} <= set(depends)
     run("dpkg-deb", "--extract", deb, "files")
     assert run("files/usr/bin/finback", "generate", "-m", tiny, *ASK) == answer
 

@@ -345,7 +345,7 @@ def test_ctrl_c_stops_a_download(script, tiny, interruptible):
     ],
 )
 def test_examples(script, root, tiny, name, pattern):
-    out = printed(script(root / "examples" / f"{name}.py", tiny, OMP_WAIT_POLICY="passive"))
+    out = printed(script(root / "examples" / f"{name}.py", tiny))
     assert re.fullmatch(pattern, out), out
 
 

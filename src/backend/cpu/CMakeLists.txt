@@ -1,5 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS C)
-
 set(operations
   attention.c backend.c compressor.c device.c entries.c exchange.c experts.c indexer.c paths.c products.c
   paging.c ranks.c rowwise.c sample.c vision.c weights.c)
@@ -17,7 +15,6 @@ function(fb_cpu_path library path)
 endfunction()
 
 fb_component(cpu SOURCES ${operations} LINK fb_base m)
-target_link_libraries(fb_cpu PRIVATE OpenMP::OpenMP_C)
 fb_cpu_path(fb_cpu portable SOURCES ${kernels})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
@@ -36,7 +33,7 @@ endif()
 if(FINBACK_TESTS)
   add_library(fb_cpu_plain SHARED EXCLUDE_FROM_ALL ${operations})
   target_compile_options(fb_cpu_plain PRIVATE -DFB_CPU_PLAIN -fvisibility=hidden)
-  target_link_libraries(fb_cpu_plain PRIVATE fb_base m OpenMP::OpenMP_C)
+  target_link_libraries(fb_cpu_plain PRIVATE fb_base m)
   target_link_options(fb_cpu_plain PRIVATE LINKER:--exclude-libs,ALL)
   fb_cpu_path(fb_cpu_plain portable SOURCES ${kernels} FLAGS -DFB_CPU_PLAIN)
   set_target_properties(fb_cpu_plain_portable PROPERTIES EXCLUDE_FROM_ALL ON)

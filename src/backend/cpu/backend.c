@@ -19,6 +19,7 @@
 
 static void close_backend(fb_backend *backend)
 {
+    fb_gang_close(backend->gang);
     fb_cpu_free_all((fb_cpu *)backend);
     free(backend);
 }
@@ -243,7 +244,7 @@ static fb_status open_path(const fb_cpu_path *path, int32_t threads, fb_backend 
     cpu->path = path;
     cpu->kernels = path->kernels;
     cpu->threads = threads ? threads : fb_system_resources().cpus;
-    cpu->backend.threads = cpu->threads;
+    cpu->status = fb_gang_open(cpu->threads, &cpu->backend.gang, &cpu->error);
     snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", path->name,
              cpu->threads, cpu->threads == 1 ? "" : "s");
     snprintf(cpu->backend.numerics, sizeof cpu->backend.numerics, "cpu-%s-%d",
@@ -254,7 +255,6 @@ static fb_status open_path(const fb_cpu_path *path, int32_t threads, fb_backend 
     cpu->scratch = fb_cpu_alloc(cpu, cpu->threads * FB_CPU_SCRATCH_BYTES);
     cpu->workspace = fb_cpu_alloc(cpu, FB_BASE_WORKSPACE);
     cpu->workspace_bytes = FB_BASE_WORKSPACE;
-    cpu->shares = fb_cpu_alloc(cpu, cpu->threads * sizeof *cpu->shares);
     cpu->queue = fb_cpu_queue_create(cpu);
 
     status = finish(&cpu->backend, err);

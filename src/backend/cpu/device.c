@@ -1,6 +1,5 @@
 #include "backend/cpu/device.h"
 
-#include <omp.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -54,57 +53,28 @@ void fb_cpu_free_all(fb_cpu *cpu)
     free(cpu->allocations);
 }
 
-#define ONE_END ((int64_t)1 << 32)
+typedef struct {
+    const fb_cpu *cpu;
+    fb_cpu_task *task;
+    const void *context;
+} loop;
 
-static bool has_tasks(int64_t range)
+static void run_task(void *context, int64_t index, int32_t thread)
 {
-    return (int32_t)range < range >> 32;
-}
+    const loop *all = context;
 
-/* A share's first task or its last, or -1. Looking first spares a finished share's cache line. */
-static int64_t claim(fb_cpu_share *share, bool first)
-{
-    int64_t range = __atomic_load_n(&share->range, __ATOMIC_RELAXED);
-
-    if (has_tasks(range))
-        range = __atomic_fetch_add(&share->range, first ? 1 : -ONE_END, __ATOMIC_RELAXED);
-    if (!has_tasks(range))
-        return -1;
-    return first ? (int32_t)range : (range >> 32) - 1;
-}
-
-bool fb_cpu_task_is_followed(const fb_cpu *cpu, int64_t index, const uint8_t *scratch)
-{
-    const fb_cpu_share *share = &cpu->shares[(scratch - cpu->scratch) / FB_CPU_SCRATCH_BYTES];
-    int64_t range = __atomic_load_n(&share->range, __ATOMIC_RELAXED);
-
-    return has_tasks(range) && (int32_t)range == index + 1;
-}
-
-/* Neighbouring tasks read neighbouring weights, which a thread fetches ahead. So it runs its own
- * share in order, and only then helps with the others', from their far ends. */
-static void work(const fb_cpu *cpu, fb_cpu_task *task, const void *context, int32_t thread,
-                 int32_t threads)
-{
-    uint8_t *scratch = cpu->scratch + thread * FB_CPU_SCRATCH_BYTES;
-
-    for (int32_t i = 0; i < threads; i++)
-        for (int64_t index; (index = claim(&cpu->shares[(thread + i) % threads], i == 0)) >= 0;)
-            task(cpu, context, index, scratch);
+    all->task(all->cpu, all->context, index, all->cpu->scratch + thread * FB_CPU_SCRATCH_BYTES);
 }
 
 void fb_cpu_run(const fb_cpu *cpu, fb_cpu_task *task, const void *context, int64_t count,
                 int64_t cost)
 {
-    int32_t threads = count < 2 || cost < PARALLEL_COST ? 1 : cpu->threads;
+    fb_gang_run(cpu->backend.gang, run_task, &(loop){cpu, task, context}, count,
+                cost >= PARALLEL_COST);
+}
 
-    for (int32_t i = 0; i < threads; i++)
-        cpu->shares[i].range =
-            FB_CEIL_DIV(count * i, threads) + FB_CEIL_DIV(count * (i + 1), threads) * ONE_END;
-    if (threads == 1) {
-        work(cpu, task, context, 0, 1);
-        return;
-    }
-#pragma omp parallel num_threads(threads)
-    work(cpu, task, context, omp_get_thread_num(), threads);
+bool fb_cpu_task_is_followed(const fb_cpu *cpu, int64_t index, const uint8_t *scratch)
+{
+    return fb_gang_is_followed(cpu->backend.gang, index,
+                               (int32_t)((scratch - cpu->scratch) / FB_CPU_SCRATCH_BYTES));
 }

@@ -1,6 +1,6 @@
 /* The CPU back end's state: its memory and its threads.
  *
- * Operations run at once, in the calling thread and OpenMP's. Tensors of every kind hold four-byte
+ * Operations run at once, on the back end's gang. Tensors of every kind hold four-byte
  * items, and floats are stored already rounded to their kind. A task is always a whole number of
  * outputs, so the number of threads cannot change a result.
  */
@@ -16,11 +16,6 @@
 #define FB_CPU_MAX_COLS 65536
 
 typedef struct fb_cpu_queue fb_cpu_queue;
-
-/* The tasks that are left of one thread's share: next + (end << 32), which change atomically. */
-typedef struct {
-    _Alignas(64) int64_t range;
-} fb_cpu_share;
 
 typedef struct {
     fb_backend backend; /* First, so that the two convert. */
@@ -39,7 +34,6 @@ typedef struct {
     bool finished; /* Nothing has been staged since the last `finish`. */
     uint64_t transfers;
     fb_cpu_queue *queue;
-    fb_cpu_share *shares;
 
     bool profiling;
     fb_profile_line profile[24];

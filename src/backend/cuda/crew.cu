@@ -1,78 +1,56 @@
 #include "backend/cuda/crew.cuh"
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
 #include <utility>
 
-#include "backend/cuda/loader.cuh"
+#include "base/workers.h"
 
 namespace fb
 {
 
-struct Crew {
-    static constexpr size_t WORKERS = 4;
+namespace
+{
 
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::deque<std::function<void(Device &)>> jobs;
-    bool ending = false;
-    std::vector<std::thread> threads;
+constexpr int WORKERS = 4, THREADS_EACH = 4;
 
-    void work(Device &worker)
-    {
-        check(worker, cudaSetDevice(worker.index), "loading weights");
-        for (std::unique_lock lock(mutex);;) {
-            changed.wait(lock, [&] { return ending || !jobs.empty(); });
-            if (jobs.empty())
-                break;
-            auto job = std::move(jobs.front());
-            jobs.pop_front();
-            lock.unlock();
-            job(worker);
-            lock.lock();
-        }
-        worker.finish(&worker, nullptr);
-    }
+struct Job : fb_task {
+    Device *const *workers;
+    std::function<void(Device &)> work;
 };
+
+void run_job(fb_task *task, int index)
+{
+    auto *job = static_cast<Job *>(task);
+    Device &worker = *job->workers[index];
+
+    check(worker, cudaSetDevice(worker.index), "loading weights");
+    job->work(worker);
+    delete job;
+}
+
+} // namespace
 
 void load_later(Device &d, std::function<void(Device &)> job)
 {
-    if (d.status != FB_OK)
-        return;
-    if (!d.crew)
-        d.crew = new Crew();
-    Crew &crew = *d.crew;
-    if (size_t next = crew.threads.size(); next < Crew::WORKERS) {
-        if (next == d.workers.size()) {
-            fb_backend *opened;
+    while (d.status == FB_OK && d.workers.size() < WORKERS) {
+        fb_backend *opened;
 
-            if ((d.status = open_device(d, &opened, &d.error)) != FB_OK)
-                return;
+        if ((d.status = open_device(d, std::min(d.threads, THREADS_EACH), &opened, &d.error)) ==
+            FB_OK)
             d.workers.push_back(&device(opened));
-        }
-        crew.threads.emplace_back(&Crew::work, &crew, std::ref(*d.workers[next]));
     }
-    std::lock_guard lock(crew.mutex);
-    crew.jobs.push_back(std::move(job));
-    crew.changed.notify_one();
+    if (d.status == FB_OK && !d.crew)
+        d.status = fb_workers_open(WORKERS, &d.crew, &d.error);
+    if (d.status == FB_OK)
+        fb_workers_add(d.crew, new Job{{run_job, 0, {}}, d.workers.data(), std::move(job)});
 }
 
 void finish_loading(Device &d)
 {
     if (!d.crew)
         return;
-    {
-        std::lock_guard lock(d.crew->mutex);
-        d.crew->ending = true;
-        d.crew->changed.notify_all();
-    }
-    for (std::thread &thread : d.crew->threads)
-        thread.join();
-    delete std::exchange(d.crew, nullptr);
-    for (const Device *worker : d.workers)
-        if (worker->status != FB_OK)
+    fb_workers_close(std::exchange(d.crew, nullptr));
+    for (Device *worker : d.workers)
+        if (worker->finish(worker, nullptr) != FB_OK)
             fail(d, worker->status, "%s", worker->error.message);
 }
 

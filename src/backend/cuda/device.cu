@@ -232,6 +232,7 @@ void close(fb_backend *backend)
     for (cudaStream_t stream : {d.stream, d.upload_stream, d.transfer_stream})
         if (stream)
             cudaStreamDestroy(stream);
+    fb_gang_close(d.gang);
     delete &d;
 }
 
@@ -310,7 +311,7 @@ void start(Device &d)
 
 } // namespace
 
-fb_status open_device(fb_gpu_limits limits, fb_backend **out, fb_error *err)
+fb_status open_device(fb_gpu_limits limits, int threads, fb_backend **out, fb_error *err)
 {
     auto *d = new (std::nothrow) Device();
 
@@ -319,6 +320,8 @@ fb_status open_device(fb_gpu_limits limits, fb_backend **out, fb_error *err)
         return fb_fail(err, FB_NO_MEMORY, "no memory for the CUDA back end");
     static_cast<fb_gpu_limits &>(*d) = limits;
     fill_table(*d);
+    d->threads = threads;
+    d->status = fb_gang_open(threads, &d->gang, &d->error);
     start(*d);
     if (d->status != FB_OK) {
         fb_status status = fb_fail(err, d->status, "%s", d->error.message);

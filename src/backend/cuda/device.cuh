@@ -10,11 +10,11 @@
 
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/kernel.cuh"
+#include "base/workers.h"
 
 namespace fb
 {
 
-struct Crew;
 struct Loader;
 struct Offload;
 
@@ -26,6 +26,7 @@ struct Lateness {
 
 struct Device : fb_backend, fb_gpu_limits {
     int index;
+    int threads;         /* Its gang's. */
     int shared_percent;  /* How much of a multiprocessor's most shared memory kernels ask for. */
     cudaStream_t stream; /* The queue of operations. */
 
@@ -49,7 +50,7 @@ struct Device : fb_backend, fb_gpu_limits {
     std::vector<std::pair<void *, size_t>> pinned_pages;
     Loader *loader;
     Offload *offload; /* NULL if all experts are resident. */
-    Crew *crew;       /* While weights load. */
+    fb_workers *crew; /* While weights load. */
     std::vector<Device *> workers;
 
     cudaStream_t upload_stream;
@@ -76,7 +77,7 @@ inline Device &device(fb_backend *backend)
     return *static_cast<Device *>(backend);
 }
 
-fb_status open_device(fb_gpu_limits, fb_backend **out, fb_error *err);
+fb_status open_device(fb_gpu_limits, int threads, fb_backend **out, fb_error *err);
 
 /* Records the first failure. `check` returns whether all is still well. */
 void fail(Device &, fb_status, const char *format, ...) __attribute__((format(printf, 3, 4)));

@@ -7,6 +7,7 @@
 #include "backend/gpu_count.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/system.h"
 
 #define DECLARE(chip) extern const fb_cuda_build fb_cuda_sm##chip;
 #define ADDRESS(chip) &fb_cuda_sm##chip,
@@ -15,7 +16,7 @@
 FB_CHIPS(DECLARE)
 static const fb_cuda_build *const builds[] = {FB_CHIPS(ADDRESS)}; /* Ascending. */
 
-enum { OLDEST_CHIP = 80, NEWEST_CHIP = 121 };
+enum { OLDEST_CHIP = 80, NEWEST_CHIP = 121, THREADS_BESIDE_GPU = 8 };
 
 /* FINBACK_PROXY=CHIP[,MULTIPROCESSORS] makes an H100 stand in for another GPU. */
 static fb_status stand_in(int *chip, fb_gpu_limits *limits, fb_error *err)
@@ -77,9 +78,10 @@ fb_status fb_cuda_open(fb_backend **out, fb_error *err)
     const fb_cuda_build *build;
     fb_gpu_limits limits;
     fb_status status = choose(&build, &limits, err);
+    int cpus = fb_system_resources().cpus;
 
     *out = NULL;
-    return build ? build->open(limits, out, err) : status;
+    return build ? build->open(limits, FB_MIN(cpus, THREADS_BESIDE_GPU), out, err) : status;
 }
 
 fb_status fb_cuda_open_wire(fb_backend *backend, int32_t rank, int32_t ranks,

@@ -12,6 +12,6 @@ typedef struct {
 /* The back end as compiled for one chip. */
 typedef struct {
     int chip; /* Its compute capability, times ten. */
-    fb_status (*open)(fb_gpu_limits limits, fb_backend **out, fb_error *err);
+    fb_status (*open)(fb_gpu_limits limits, int threads, fb_backend **out, fb_error *err);
     __typeof__(fb_cuda_open_wire) *open_wire;
 } fb_cuda_build;

@@ -1,18 +1,12 @@
 #include "backend/cuda/loader.cuh"
 
-#include <atomic>
 #include <cstring>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "backend/cuda/device.cuh"
 #include "backend/dummy.h"
 #include "checkpoint/checkpoint.h"
-
-extern "C" {
-#include "base/system.h"
-}
 
 namespace fb
 {
@@ -21,11 +15,15 @@ namespace fb
  * two pinned buffers: it fills one while the GPU reads the other. */
 struct Loader {
     static constexpr size_t PIECE_BYTES = 2 << 20;
-    static constexpr int MAX_THREADS = 4;
+
+    struct Lane {
+        cudaEvent_t read[2];
+        int side;
+    };
 
     uint8_t *raw, *pinned;
     size_t raw_bytes;
-    cudaEvent_t read[MAX_THREADS][2];
+    std::vector<Lane> lanes; /* By thread. */
 };
 
 namespace
@@ -55,53 +53,55 @@ size_t padded(size_t bytes)
     return ceil_div(bytes, size_t(256)) * 256;
 }
 
+struct Copying {
+    Device &d;
+    const std::vector<Piece> &pieces;
+    std::mutex failing;
+};
+
+void copy_piece(void *context, int64_t index, int32_t thread)
+{
+    auto &[d, pieces, failing] = *static_cast<Copying *>(context);
+    const Piece &piece = pieces[index];
+    Loader::Lane &lane = d.loader->lanes[thread];
+    uint8_t *buffer = d.loader->pinned + (2 * thread + (lane.side ^= 1)) * Loader::PIECE_BYTES;
+    cudaEvent_t &read = lane.read[lane.side];
+    fb_status status = FB_OK;
+    fb_error err;
+    cudaError_t result = cudaSetDevice(d.index);
+
+    if (!result)
+        result = read ? cudaEventSynchronize(read)
+                      : cudaEventCreateWithFlags(&read, cudaEventDisableTiming);
+    if (piece.checkpoint)
+        status = fb_checkpoint_read(piece.checkpoint, buffer, piece.from, piece.bytes, &err);
+    else
+        memcpy(buffer, piece.from, piece.bytes);
+    if (!result)
+        result = cudaMemcpyAsync(piece.to, buffer, piece.bytes, cudaMemcpyHostToDevice, d.stream);
+    if (!result)
+        result = cudaEventRecord(read, d.stream);
+
+    std::lock_guard lock(failing);
+    if (status != FB_OK)
+        fail(d, status, "%s", err.message);
+    check(d, result, "loading weights");
+}
+
 void copy_pieces(Device &d, Loader &loader, const std::vector<Piece> &pieces)
 {
-    static const int cpus = fb_system_resources().cpus;
-    int count = std::min({int(pieces.size()), cpus, Loader::MAX_THREADS});
-    std::atomic<size_t> next{0};
-    std::vector<std::thread> threads;
-    std::mutex failing;
-    auto expect = [&](cudaError_t result) {
-        std::lock_guard lock(failing);
+    Copying copying{d, pieces, {}};
 
-        check(d, result, "loading weights");
-    };
-    auto work = [&](int thread) {
-        expect(cudaSetDevice(d.index));
-        for (size_t i, side = 0; (i = next++) < pieces.size(); side ^= 1) {
-            const Piece &piece = pieces[i];
-            uint8_t *buffer = loader.pinned + (2 * thread + side) * Loader::PIECE_BYTES;
-            cudaEvent_t &read = loader.read[thread][side];
-            fb_error err;
-
-            expect(read ? cudaEventSynchronize(read)
-                        : cudaEventCreateWithFlags(&read, cudaEventDisableTiming));
-            if (!piece.checkpoint) {
-                memcpy(buffer, piece.from, piece.bytes);
-            } else if (fb_status status = fb_checkpoint_read(piece.checkpoint, buffer, piece.from,
-                                                             piece.bytes, &err)) {
-                std::lock_guard lock(failing);
-                return fail(d, status, "%s", err.message);
-            }
-            expect(
-                cudaMemcpyAsync(piece.to, buffer, piece.bytes, cudaMemcpyHostToDevice, d.stream));
-            expect(cudaEventRecord(read, d.stream));
-        }
-    };
-
-    if (const Piece &only = pieces[0]; pieces.size() == 1) /* Not worth pinning memory for. */
-        return expect(
-            cudaMemcpyAsync(only.to, only.from, only.bytes, cudaMemcpyHostToDevice, d.stream));
-    if (!loader.pinned &&
-        !check(d, cudaMallocHost(&loader.pinned, 2 * Loader::MAX_THREADS * Loader::PIECE_BYTES),
-               "pinning host memory"))
+    if (const Piece &only = pieces[0]; pieces.size() == 1) { /* Not worth pinning memory for. */
+        check(d, cudaMemcpyAsync(only.to, only.from, only.bytes, cudaMemcpyHostToDevice, d.stream),
+              "loading weights");
         return;
-    for (int thread = 1; thread < count; thread++)
-        threads.emplace_back(work, thread);
-    work(0);
-    for (std::thread &thread : threads)
-        thread.join();
+    }
+    loader.lanes.resize(d.threads);
+    if (loader.pinned ||
+        check(d, cudaMallocHost(&loader.pinned, 2 * d.threads * Loader::PIECE_BYTES),
+              "pinning host memory"))
+        fb_gang_run(d.gang, copy_piece, &copying, int64_t(pieces.size()), true);
 }
 
 } // namespace
@@ -152,8 +152,8 @@ void close_loader(Device &d)
         return;
     cudaFree(d.loader->raw);
     cudaFreeHost(d.loader->pinned);
-    for (auto &pair : d.loader->read)
-        for (cudaEvent_t event : pair)
+    for (const Loader::Lane &lane : d.loader->lanes)
+        for (cudaEvent_t event : lane.read)
             if (event)
                 cudaEventDestroy(event);
     delete std::exchange(d.loader, nullptr);

@@ -14,6 +14,7 @@
 /* Below this, waking the other threads takes longer than the gather. */
 #define PARALLEL_FROM_TOKENS 48
 #define MOST_ROWS_A_PART 64 /* A reader has that many in flight. */
+#define FILLED_AT_ONCE ((size_t)2 << 20)
 #define POPULATED_AT_ONCE ((size_t)256 << 20)
 
 static fb_status classify(fb_engram_lookup *lookup, int32_t vocab_size, const fb_loader *loader)
@@ -41,7 +42,7 @@ static fb_status classify(fb_engram_lookup *lookup, int32_t vocab_size, const fb
 
 void fb_engram_load_classes(fb_engram_lookup *lookup, int32_t vocab_size, fb_loader *loader)
 {
-    lookup->threads = fb_host_threads(loader->backend);
+    lookup->gang = loader->backend->gang;
     lookup->checkpoint = loader->checkpoint;
     lookup->readers = loader->readers;
     if (loader->status == FB_OK && !loader->measuring)
@@ -49,12 +50,26 @@ void fb_engram_load_classes(fb_engram_lookup *lookup, int32_t vocab_size, fb_loa
 }
 
 /* Values from 2 to 30 of either sign, under scales of 1/16 and 1/8. */
-static fb_status make_dummy(fb_engram_table *table, size_t value_bytes, int32_t threads,
-                            fb_error *err)
+static void fill_dummy(void *context, int64_t piece, int32_t thread)
 {
-    const uint64_t each_byte = 0x0101010101010101;
-    size_t word_count = FB_CEIL_DIV(table->size_bytes, 8);
-    uint64_t *words = MAP_FAILED, seed = table->hash.multipliers[0];
+    const fb_engram_table *table = context;
+    const uint64_t each_byte = 0x0101010101010101, seed = table->hash.multipliers[0];
+    size_t start = piece * FILLED_AT_ONCE, end = FB_MIN(start + FILLED_AT_ONCE, table->size_bytes);
+    size_t value_words = (table->scales - table->values) / 8;
+    uint64_t *words = table->dummy;
+
+    (void)thread;
+    for (size_t i = start / 8; i < FB_CEIL_DIV(end, 8); i++) {
+        uint64_t bits = fb_dummy_hash(seed, i);
+
+        words[i] = i < value_words ? (bits & 0x9F * each_byte) | 0x40 * each_byte
+                                   : (bits & each_byte) + 123 * each_byte;
+    }
+}
+
+static fb_status make_dummy(fb_engram_table *table, size_t value_bytes, fb_error *err)
+{
+    void *words = MAP_FAILED;
 
     if (table->size_bytes < fb_system_resources().memory_available_bytes)
         words = mmap(NULL, table->size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
@@ -63,31 +78,38 @@ static fb_status make_dummy(fb_engram_table *table, size_t value_bytes, int32_t 
         return fb_fail(err, FB_NO_MEMORY, "no host memory for a dummy Engram table of %.1f GB",
                        table->size_bytes / 1e9);
     madvise(words, table->size_bytes, MADV_HUGEPAGE);
-#pragma omp parallel for num_threads(threads)
-    for (size_t i = 0; i < word_count; i++) {
-        uint64_t bits = fb_dummy_hash(seed, i);
-
-        words[i] = i < value_bytes / 8 ? (bits & 0x9F * each_byte) | 0x40 * each_byte
-                                       : (bits & each_byte) + 123 * each_byte;
-    }
     table->dummy = words;
     table->values = table->dummy;
     table->scales = table->values + value_bytes;
+    fb_gang_run(table->lookup->gang, fill_dummy, table,
+                (int64_t)FB_CEIL_DIV(table->size_bytes, FILLED_AT_ONCE), true);
     return FB_OK;
+}
+
+typedef struct {
+    uint8_t *start;
+    size_t bytes;
+} mapping;
+
+static void populate_piece(void *context, int64_t piece, int32_t thread)
+{
+    const mapping *all = context;
+    size_t at = piece * POPULATED_AT_ONCE;
+
+    (void)thread;
+    madvise(all->start + at, FB_MIN(POPULATED_AT_ONCE, all->bytes - at), MADV_POPULATE_READ);
 }
 
 /* Reads a table at the disk's full rate, which a fault for each row would not. If the kernel later
  * drops a page, reading ahead of it would only push others out. */
-static void populate(const uint8_t *bytes, size_t size_bytes, int32_t threads)
+static void populate(const uint8_t *bytes, size_t size_bytes, fb_gang *gang)
 {
     size_t into_page = (uintptr_t)bytes % (size_t)sysconf(_SC_PAGESIZE);
-    uint8_t *start = (uint8_t *)bytes - into_page;
+    mapping all = {(uint8_t *)bytes - into_page, size_bytes + into_page};
 
-    size_bytes += into_page;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (size_t at = 0; at < size_bytes; at += POPULATED_AT_ONCE)
-        madvise(start + at, FB_MIN(POPULATED_AT_ONCE, size_bytes - at), MADV_POPULATE_READ);
-    madvise(start, size_bytes, MADV_RANDOM);
+    fb_gang_run(gang, populate_piece, &all, (int64_t)FB_CEIL_DIV(all.bytes, POPULATED_AT_ONCE),
+                true);
+    madvise(all.start, all.bytes, MADV_RANDOM);
 }
 
 void fb_engram_load_table(fb_engram_table *table, const fb_engram_lookup *lookup, fb_loader *loader)
@@ -104,8 +126,8 @@ void fb_engram_load_table(fb_engram_table *table, const fb_engram_lookup *lookup
     if (loader->status != FB_OK || loader->measuring || lookup->readers)
         return;
     if (loader->checkpoint) {
-        populate(table->values, value_bytes, lookup->threads);
-        populate(table->scales, value_bytes / 32, lookup->threads);
+        populate(table->values, value_bytes, lookup->gang);
+        populate(table->scales, value_bytes / 32, lookup->gang);
         return;
     }
 
@@ -114,7 +136,7 @@ void fb_engram_load_table(fb_engram_table *table, const fb_engram_lookup *lookup
     void *dummies[FB_MAX_RANKS];
 
     if (!rank || rank->index == rank->machine.first)
-        loader->status = make_dummy(table, value_bytes, lookup->threads, loader->err);
+        loader->status = make_dummy(table, value_bytes, loader->err);
     if (rank && loader->status == FB_OK && fb_rank_share_address(rank, table->dummy, dummies)) {
         table->values = dummies[rank->machine.first];
         table->scales = table->values + value_bytes;
@@ -153,14 +175,16 @@ static void clear_rows(const fb_engram_table *table, size_t first, size_t count)
 
 /* ---- From memory ---- */
 
-static void gather_token(const fb_engram_table *table, int32_t token)
+static void gather_token(void *context, int64_t token, int32_t thread)
 {
+    const fb_engram_table *table = context;
     size_t width = table->lookup->head_dim, blocks = width / 32;
     size_t first = (size_t)token * table->hash.columns;
     uint8_t *values = table->wanted.values + first * width;
     uint8_t *scales = table->wanted.scales + first * blocks;
     int64_t rows[FB_ENGRAM_MAX_COLUMNS];
 
+    (void)thread;
     if (!rows_of(table, &table->wanted.histories[token], rows)) {
         clear_rows(table, first, table->hash.columns);
         return;
@@ -176,21 +200,6 @@ static void gather_token(const fb_engram_table *table, int32_t token)
         memcpy(values + column * width, table->values + rows[column] * width, width);
         memcpy(scales + column * blocks, table->scales + rows[column] * blocks, blocks);
     }
-}
-
-static void gather_tokens(const fb_engram_table *table)
-{
-    int32_t count = table->wanted.count, threads = table->lookup->threads;
-
-    /* Not OpenMP's `if`: libgomp allocates for a team of one, and the decode loop must not. */
-    if (count < PARALLEL_FROM_TOKENS || threads == 1) {
-        for (int32_t i = 0; i < count; i++)
-            gather_token(table, i);
-        return;
-    }
-#pragma omp parallel for num_threads(threads)
-    for (int32_t i = 0; i < count; i++)
-        gather_token(table, i);
 }
 
 /* ---- From disk: by calls, which can fail, where the mapping would raise a signal ---- */
@@ -260,10 +269,11 @@ void fb_engram_want(fb_engram_table *table, fb_engram_rows rows)
     fb_readers_start(table->lookup->readers, &table->reading);
 }
 
-void fb_engram_gather(const fb_engram_table *table)
+void fb_engram_gather(fb_engram_table *table)
 {
     if (table->lookup->readers)
         fb_readers_done(table->lookup->readers, &table->reading, true);
     else
-        gather_tokens(table);
+        fb_gang_run(table->lookup->gang, gather_token, table, table->wanted.count,
+                    table->wanted.count >= PARALLEL_FROM_TOKENS);
 }

@@ -10,7 +10,7 @@
 typedef struct {
     int32_t head_dim, pad_token, class_count;
     int32_t *classes; /* [vocabulary] */
-    int32_t threads;
+    fb_gang *gang;
     const fb_checkpoint *checkpoint;
     fb_readers *readers; /* NULL if the tables are in memory. */
 } fb_engram_lookup;
@@ -44,4 +44,4 @@ void fb_engram_release_table(fb_engram_table *table);
 void fb_engram_want(fb_engram_table *table, fb_engram_rows rows);
 
 /* Returns when they are there, or the readers have failed. */
-void fb_engram_gather(const fb_engram_table *table);
+void fb_engram_gather(fb_engram_table *table);

@@ -71,7 +71,7 @@ static void want_engrams(const v41_model *m)
 }
 
 /* The host gathers while the device works through the layers that are queued already. */
-static void apply_engram(const v41_model *m, const v41_engram *engram, int32_t rows)
+static void apply_engram(const v41_model *m, v41_engram *engram, int32_t rows)
 {
     const v41_activations *act = &m->act;
     fb_backend *backend = m->base.backend;
