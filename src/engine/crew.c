@@ -237,6 +237,9 @@ static fb_status take_request(fb_crew *crew, const fb_errand *errand, fb_error *
 {
     fb_job *job;
 
+    if (errand->rank < crew->first || errand->rank >= crew->first + crew->ranks.per_machine)
+        return fb_fail(err, FB_DEVICE, "a request came for rank %d, which is not on this machine",
+                       errand->rank);
     FB_TRY(make_job(crew->engines[0], errand->request, &job, err));
     job->id = errand->id;
 
@@ -253,7 +256,8 @@ static fb_status follow(fb_crew *crew, fb_parcel *errands, fb_parcel *reports, f
 {
     for (;;) {
         FB_TRY(fb_parcel_receive(errands, &crew->courier, 0, INFINITY, err));
-        for (const fb_errand *errand; (errand = fb_parcel_next_errand(errands));) {
+        for (const fb_errand *errand; errands->read < errands->length;) {
+            FB_TRY(fb_parcel_take_errand(errands, &errand, err));
             if (errand->kind == FB_ERRAND_CLOSE)
                 return FB_OK;
             if (errand->kind == FB_ERRAND_CANCEL)

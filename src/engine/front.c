@@ -173,11 +173,11 @@ static fb_status gather_reports(fb_front *front, fb_error *err)
     front->output_count = 0;
     front->busy = false;
     for (int32_t rank = 0; rank < crew->ranks.count; rank++) {
-        const fb_report *report =
-            rank < per_machine
-                ? &crew->reports[rank]
-                : fb_parcel_next_report(&front->machines[rank / per_machine].reports);
+        const fb_report *report = &crew->reports[rank];
 
+        if (rank >= per_machine)
+            FB_TRY(
+                fb_parcel_take_report(&front->machines[rank / per_machine].reports, &report, err));
         if (!FB_GROW(front->outputs, front->output_capacity,
                      front->output_count + report->output_count))
             return fb_fail(err, FB_NO_MEMORY, "no memory for a step's outputs");

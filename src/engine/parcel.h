@@ -33,9 +33,10 @@ typedef struct {
 void fb_parcel_add_errand(fb_parcel *parcel, const fb_errand *errand);
 void fb_parcel_add_report(fb_parcel *parcel, const fb_report *report);
 
-/* NULL at the end. They last until the parcel is received again. */
-const fb_errand *fb_parcel_next_errand(fb_parcel *parcel);
-const fb_report *fb_parcel_next_report(fb_parcel *parcel);
+/* Each unpacks the next one, and fails unless the parcel holds it and all that it points to. They
+ * last until the parcel is received again. */
+fb_status fb_parcel_take_errand(fb_parcel *parcel, const fb_errand **out, fb_error *err);
+fb_status fb_parcel_take_report(fb_parcel *parcel, const fb_report **out, fb_error *err);
 
 /* Sending empties it. A time-out names the machine's first rank. */
 typedef struct {

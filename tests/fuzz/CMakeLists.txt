@@ -1,6 +1,6 @@
 add_library(fuzz_targets STATIC
-  batch.c checkpoint.c command.c fleet.c grammar.c image.c mutate.c output.c requests.c site.c
-  store.c support.c targets.c text.c
+  batch.c checkpoint.c command.c fleet.c grammar.c image.c mutate.c output.c parcel.c requests.c
+  site.c store.c support.c targets.c text.c
   ../grammar/trial.c ${PROJECT_SOURCE_DIR}/src/cli/values.c)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzz_targets PUBLIC fb_batch fb_server)

@@ -20,7 +20,7 @@ fuzz_function fuzz_batch, fuzz_safetensors, fuzz_index, fuzz_config, fuzz_hub, f
     fuzz_cgroups, fuzz_encode_request, fuzz_worker_reply, fuzz_regex, fuzz_json_schema, fuzz_ebnf,
     fuzz_image, fuzz_exif, fuzz_output, fuzz_chat, fuzz_completions, fuzz_responses, fuzz_messages,
     fuzz_tokens, fuzz_media, fuzz_store_entry, fuzz_address, fuzz_tokenizer, fuzz_text,
-    fuzz_template, fuzz_json, fuzz_framing;
+    fuzz_template, fuzz_json, fuzz_framing, fuzz_parcel;
 
 /* ---- support.c ---- */
 

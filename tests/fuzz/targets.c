@@ -27,6 +27,7 @@ const fuzz_target fuzz_targets[] = {
     {"address", fuzz_address, 1000},
     {"encode_request", fuzz_encode_request, 1000},
     {"worker_reply", fuzz_worker_reply, 50},
+    {"parcel", fuzz_parcel, 1000},
     {"flags", fuzz_flags, 1000},
     {"cgroups", fuzz_cgroups, 100},
     {0},
