@@ -4,7 +4,7 @@ add_library(fuzz_targets STATIC
   ../grammar/trial.c ${PROJECT_SOURCE_DIR}/src/cli/values.c)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzz_targets PUBLIC fb_batch fb_server)
-target_link_options(fuzz_targets PUBLIC LINKER:--wrap=fb_submit,--wrap=usleep)
+target_link_options(fuzz_targets PUBLIC LINKER:--wrap=fb_submit,--wrap=fb_system_resources,--wrap=usleep)
 
 fb_test(fuzz SOURCES test_fuzz.c LINK fuzz_targets)
 

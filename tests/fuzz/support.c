@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
+#include "base/system.h"
 #include "fuzz.h"
 
 void fuzz_check(bool holds, const char *condition, const char *detail)
@@ -103,10 +104,20 @@ const fb_tokenizer *tiny_tokenizer(void)
     return tokenizer;
 }
 
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names. */
+
 /* Nothing pauses before it tries again. */
-/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's name. */
 int __wrap_usleep(useconds_t microseconds)
 {
     (void)microseconds;
     return 0;
 }
+
+/* Reading the system's limits, and starting a thread for each core, outlasts a small batch. */
+fb_resources __wrap_fb_system_resources(void)
+{
+    return (fb_resources){
+        .cpus = 1, .memory_total_bytes = 1ull << 32, .memory_available_bytes = 1ull << 32};
+}
+
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
