@@ -96,6 +96,7 @@ typedef struct {
 
     bool no_prefix_caching;
     uint64_t host_cache_bytes; /* The prefix cache's tier in host memory, beside a GPU. */
+    bool no_host_cache;        /* No such tier. A store still has a few pages to pass through. */
     const char *kv_store;      /* A folder or a redis:// address that keeps the cache. */
     uint64_t kv_store_bytes;   /* The folder's size cap. */
 

@@ -34,6 +34,8 @@ static void read_model(fb_field settings, fb_options *out)
 
 static void read_memory(fb_field settings, fb_options *out)
 {
+    fb_field host_cache = fb_member(settings, "host_cache_size");
+
     out->max_model_len = count_at(settings, "max_model_len", INT32_MAX);
     out->max_num_seqs = count_at(settings, "max_num_seqs", INT32_MAX);
     out->max_num_batched_tokens = count_at(settings, "max_num_batched_tokens", INT32_MAX);
@@ -43,7 +45,8 @@ static void read_memory(fb_field settings, fb_options *out)
     out->gpu_expert_bytes = count_at(settings, "gpu_expert_memory", INT64_MAX);
     out->host_memory_bytes = count_at(settings, "host_memory", INT64_MAX);
     out->no_prefix_caching = !fb_field_bool(fb_member(settings, "enable_prefix_caching"), true);
-    out->host_cache_bytes = count_at(settings, "host_cache_size", INT64_MAX);
+    out->host_cache_bytes = fb_field_integer(host_cache, 0, INT64_MAX, 0);
+    out->no_host_cache = host_cache.value && out->host_cache_bytes == 0;
     out->kv_store = string_at(settings, "kv_store");
     out->kv_store_bytes = count_at(settings, "kv_store_size", INT64_MAX);
 }

@@ -123,8 +123,7 @@ fb_status cli_open_engine(const cli_asking *asking, fb_engine **out, fb_error *e
 
     *out = NULL;
     /* One conversation never leaves the device, so a host tier would pin gigabytes for nothing. */
-    if (!options.kv_store && !options.host_cache_bytes)
-        options.host_cache_bytes = 1;
+    options.no_host_cache |= !options.kv_store && !options.host_cache_bytes;
     if (asking->form.constraint.answer != FB_ANSWER_FREE)
         FB_TRY(fb_grammar_compile(&asking->form.constraint, &grammar, err));
     fb_grammar_release(grammar);

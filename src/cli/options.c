@@ -102,7 +102,8 @@ static const struct argp_option engine_flags[] = {
     {"enable-prefix-caching", PREFIX_CACHING, NULL, OPTION_HIDDEN, NULL, 0},
     {"no-enable-prefix-caching", NO_PREFIX_CACHING, NULL, 0, "Keep no prefix for later requests",
      0},
-    {"host-cache-size", HOST_CACHE_SIZE, "SIZE", 0, "The prefix cache's tier in host memory", 0},
+    {"host-cache-size", HOST_CACHE_SIZE, "SIZE", 0,
+     "The prefix cache's tier in host memory; 0 for none", 0},
     {"kv-store", KV_STORE, "DIR|URL", 0, "Keep the cache in a folder or at a redis:// address", 0},
     {"kv-store-size", KV_STORE_SIZE, "SIZE", 0, "The cap on that folder", 0},
     {"role", ROLE, "ROLE", 0, "vision, prefill or decode: be that worker of a fleet", 0},
@@ -169,7 +170,9 @@ static error_t parse_engine_flag(int key, char *text, struct argp_state *state)
         options->no_prefix_caching = key == NO_PREFIX_CACHING;
         break;
     case HOST_CACHE_SIZE:
-        options->host_cache_bytes = cli_size(state, "--host-cache-size", text);
+        options->no_host_cache = strcmp(text, "0") == 0;
+        if (!options->no_host_cache)
+            options->host_cache_bytes = cli_size(state, "--host-cache-size", text);
         break;
     case KV_STORE:
         options->kv_store = text;

@@ -243,7 +243,9 @@ static void share_host_cache(const fb_options *options, fb_layout *layout)
 
     if (options->no_prefix_caching)
         return;
-    if (!options->host_cache_bytes && (layout->plan.on_gpu || options->kv_store))
+    if (options->no_host_cache)
+        budget = 0;
+    else if (!options->host_cache_bytes && (layout->plan.on_gpu || options->kv_store))
         budget = FB_MIN(layout->plan.host_bytes / 8 / ranks,
                         layout->plan.on_gpu ? HOST_CACHE_BYTES : HOST_CACHE_BYTES / 8);
     if (info->window_page_bytes)

@@ -128,7 +128,7 @@ fb_options plain_options(void)
                         .max_num_seqs = 32,
                         .max_num_batched_tokens = 1024,
                         .cache_bytes = 128 << 20,
-                        .host_cache_bytes = 1,
+                        .no_host_cache = true,
                         .no_speculation = true,
                         .no_prefix_caching = true};
 }

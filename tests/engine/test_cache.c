@@ -97,6 +97,7 @@ static void each_tier_gives_the_cold_bits(void **state)
     fb_options options = caching_options();
 
     (void)state;
+    options.no_host_cache = false;
     options.host_cache_bytes = 16 << 20;
     open_drafting(&options);
 

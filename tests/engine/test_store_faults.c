@@ -32,6 +32,7 @@ static void prepare(const char *store)
     request = request_for(random_tokens(LENGTH), LENGTH, 8);
     cold = complete(&request);
     options.no_speculation = options.no_prefix_caching = false;
+    options.no_host_cache = false;
     options.host_cache_bytes = 16 << 20;
     options.kv_store = store;
     options.log = count_line;

@@ -151,6 +151,14 @@ def test_pull_and_plan(run, tiny):
     assert re.search(r"Fits +no: \w", table)
 
 
+def test_the_host_tier_can_be_left_out(run, tiny):
+    def planned(*flags):
+        plan = run("plan", tiny, "--json", "--gpu=h100", *flags)[0]
+        return json.loads(plan)["host_cache_bytes"]
+
+    assert planned("--host-cache-size=0") == 0 < planned("--host-cache-size=9MB") < planned()
+
+
 @pytest.mark.parametrize(
     ("words", "stdin", "message"),
     [

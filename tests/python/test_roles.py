@@ -77,7 +77,7 @@ def test_flags_that_contradict_a_role(finback, root, tiny, tmp_path, flags, caus
     assert cause in result.stderr
 
 
-@pytest.mark.parametrize("host_cache", ["100MB", "1"])
+@pytest.mark.parametrize("host_cache", ["100MB", "0"])
 def test_prefill_writes_again_what_the_store_has_lost(worker, store, server, host_cache):
     prefill = worker("prefill", f"--host-cache-size={host_cache}")
     body = chat(20, 900)
