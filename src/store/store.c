@@ -55,7 +55,7 @@ struct fb_store {
     TAILQ_HEAD(, fb_store_read) reads;
     STAILQ_HEAD(, put) puts;
     size_t queued_bytes;
-    _Atomic uint64_t queued_count, settled_count; /* Read without the lock. */
+    uint64_t queued_count, settled_count;
     fb_store_stats stats;
     bool closing;
 };
@@ -77,7 +77,7 @@ static size_t put_size(size_t value_bytes)
     return sizeof(put) + sizeof(fb_entry) + value_bytes;
 }
 
-/* The threads hold the lock, except around I/O and the call to `wake`. */
+/* The threads hold the lock, except around I/O. */
 
 static void note_outcome(fb_store *store, fb_status status, const fb_error *error)
 {
@@ -88,16 +88,6 @@ static void note_outcome(fb_store *store, fb_status status, const fb_error *erro
     if (status == FB_IO) {
         store->stats.away = true;
         pthread_cond_signal(&store->for_writer);
-    }
-}
-
-static void announce(fb_store *store)
-{
-    pthread_cond_broadcast(&store->for_callers);
-    if (store->options.wake) {
-        pthread_mutex_unlock(&store->lock);
-        store->options.wake(store->options.context);
-        pthread_mutex_lock(&store->lock);
     }
 }
 
@@ -162,7 +152,7 @@ static void serve_read(const worker *self, fb_store_read *read)
             store->stats.read_bytes += items[i].found ? items[i].size_bytes : 0;
         }
     if (atomic_fetch_sub(&read->unfinished, count) == count)
-        announce(store);
+        pthread_cond_broadcast(&store->for_callers);
 }
 
 static void *run_reader(void *argument)
@@ -214,7 +204,7 @@ static void serve_puts(const worker *self)
         store->queued_bytes -= put_size(sizes[i]);
     }
     store->settled_count += count;
-    announce(store);
+    pthread_cond_broadcast(&store->for_callers);
 }
 
 static void reconnect_after_pause(const worker *self)
@@ -399,22 +389,10 @@ bool fb_store_put(fb_store *store, const fb_digest *key, const void *value, size
     return admitted;
 }
 
-uint64_t fb_store_mark(fb_store *store)
-{
-    return store->queued_count;
-}
-
-bool fb_store_settled(fb_store *store, uint64_t mark)
-{
-    return store->settled_count >= mark;
-}
-
 void fb_store_flush(fb_store *store)
 {
-    uint64_t mark = fb_store_mark(store);
-
     pthread_mutex_lock(&store->lock);
-    while (!fb_store_settled(store, mark))
+    for (uint64_t queued = store->queued_count; store->settled_count < queued;)
         pthread_cond_wait(&store->for_callers, &store->lock);
     pthread_mutex_unlock(&store->lock);
 }

@@ -22,10 +22,6 @@ typedef struct {
     const char *location;    /* A folder, or redis://[[user]:password@]host[:port][/database]. */
     uint64_t capacity_bytes; /* Of a folder; 0 for the default. A server has its own limit. */
     size_t queue_bytes;      /* For values that wait to be written; 0 for the default. */
-
-    /* Optional. Called on one of the store's threads when a read has ended or puts have settled. */
-    void (*wake)(void *context);
-    void *context;
 } fb_store_options;
 
 /* Waits, to check that the location is usable. The caller owns *out, which is NULL on failure. */
@@ -43,7 +39,7 @@ typedef struct {
 } fb_store_item;
 
 /* Starts reading. The items and their buffers are the store's until the read is done. An entry
- * whose put has not settled may miss. NULL, for want of memory, is a done read that missed. */
+ * whose put is still queued may miss. NULL, for want of memory, is a done read that missed. */
 fb_store_read *fb_store_get(fb_store *store, fb_store_item *items, size_t count);
 
 bool fb_store_read_done(const fb_store_read *read);
@@ -56,10 +52,8 @@ void fb_store_read_free(fb_store_read *read); /* Waits until it is done. */
 /* Queues a copy of the value. False if it was dropped: the queue is full, or the store is away. */
 bool fb_store_put(fb_store *store, const fb_digest *key, const void *value, size_t size_bytes);
 
-/* A mark stands for all puts so far. It settles when each has been written, or has failed. */
-uint64_t fb_store_mark(fb_store *store);
-bool fb_store_settled(fb_store *store, uint64_t mark);
-void fb_store_flush(fb_store *store); /* Waits until the present mark settles. */
+/* Waits until each put so far has been written, or has failed. */
+void fb_store_flush(fb_store *store);
 
 typedef struct {
     uint64_t hits, misses, read_bytes; /* Of items with a buffer. */

@@ -1,7 +1,7 @@
 #include "entries.h"
 
 #include <pthread.h>
-#include <semaphore.h>
+#include <sched.h>
 
 #define CALLERS 4
 #define CALLER_ENTRIES 50
@@ -79,28 +79,15 @@ int count_present(fb_store *store, int first, int count, size_t size_bytes)
     return look_up(store, first, count, size_bytes, false);
 }
 
-static void post(void *semaphore)
+/* As the engine does it. */
+static void check_by_polling(const char *location)
 {
-    sem_post(semaphore);
-}
+    fb_store_item item = {.key = key_of(0), .size_bytes = PAGE_BYTES};
+    fb_store *store = open_store(location, 0);
+    fb_store_read *read = fb_store_get(store, &item, 1);
 
-/* As the engine does it: by polling, and sleeping until woken. */
-static void check_without_waiting(const char *location)
-{
-    fb_store_item item = {.key = key_of(150), .size_bytes = PAGE_BYTES};
-    fb_store_read *read;
-    fb_store *store;
-    uint64_t mark;
-    sem_t woken;
-
-    sem_init(&woken, 0, 0);
-    assert_ok(fb_store_open(
-        &(fb_store_options){.location = location, .wake = post, .context = &woken}, &store, &err));
-    assert_true(put_entry(store, 150, PAGE_BYTES));
-    for (mark = fb_store_mark(store); !fb_store_settled(store, mark);)
-        sem_wait(&woken);
-    for (read = fb_store_get(store, &item, 1); !fb_store_read_done(read);)
-        sem_wait(&woken);
+    while (!fb_store_read_done(read))
+        sched_yield();
     assert_true(item.found);
     fb_store_read_free(read);
     fb_store_close(store);
@@ -131,7 +118,7 @@ void check_round_trip(const char *location)
     assert_int_equal(count_present(store, 0, 1, PAGE_BYTES + 1), 0);
     assert_true(fb_store_read_done(fb_store_get(store, NULL, 0)));
     fb_store_close(store);
-    check_without_waiting(location);
+    check_by_polling(location);
 }
 
 static void *put_and_get(void *store)

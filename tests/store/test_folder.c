@@ -188,7 +188,7 @@ static void a_stalled_writer_drops_puts_and_holds_up_no_read(void **state)
     for (int i = 0; i < 10; i++)
         assert_int_equal(put_entry(store, 2 + i, PAGE_BYTES), i < 4);
     assert_int_equal(count_hits(store, 0, 12, PAGE_BYTES), 2);
-    assert_false(fb_store_settled(store, fb_store_mark(store)));
+    assert_int_equal(fb_store_get_stats(store).written, 2);
     close(ledger);
     fb_store_flush(store);
     assert_int_equal(count_hits(store, 0, 12, PAGE_BYTES), 6);
