@@ -1,5 +1,6 @@
 /* finback chat: a conversation in the terminal. */
 #include <editline/readline.h>
+#include <errno.h>
 #include <locale.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -11,6 +12,8 @@
 #include "base/file.h"
 #include "cli/cli.h"
 #include "text/utf8.h"
+
+enum { LINE_LIMIT_BYTES = 32 << 20 };
 
 /* Owns each message's content. */
 typedef struct {
@@ -30,11 +33,11 @@ static fb_status remember(history *past, fb_role role, fb_buffer *content, fb_er
     return FB_OK;
 }
 
-static fb_status remember_text(history *past, fb_role role, const char *text, fb_error *err)
+static fb_status remember_text(history *past, fb_role role, fb_text text, fb_error *err)
 {
     fb_buffer content = {0};
 
-    fb_buffer_puts(&content, text);
+    fb_buffer_add(&content, text.data, text.length);
     return remember(past, role, &content, err);
 }
 
@@ -64,26 +67,37 @@ static char *edit_line(void)
     return readline("> ");
 }
 
-/* The caller frees the line, which is NULL at the end of the input. */
-static char *read_line(void)
+/* Gives a line without its end. *more is false once the input has none left. */
+static fb_status read_line(fb_buffer *line, bool *more, fb_error *err)
 {
-    char *line = NULL;
-
+    fb_buffer_truncate(line, 0);
     if (isatty(STDIN_FILENO) && isatty(STDOUT_FILENO)) {
-        line = edit_line();
-        if (line && *line)
-            add_history(line);
-    } else if (getline(&line, &(size_t){0}, stdin) < 0) {
-        free(line);
-        line = NULL;
+        char *edited = edit_line();
+
+        *more = edited != NULL;
+        if (edited && *edited) {
+            add_history(edited);
+            fb_buffer_puts(line, edited);
+        }
+        free(edited);
+    } else {
+        for (int byte; (byte = getchar()) != EOF && byte != '\n' && !line->failed;) {
+            if (line->length == LINE_LIMIT_BYTES)
+                return fb_fail(err, FB_INVALID, "a line is longer than the limit of %d bytes",
+                               LINE_LIMIT_BYTES);
+            fb_buffer_add(line, &(char){(char)byte}, 1);
+        }
+        if (ferror(stdin))
+            return fb_fail(err, FB_IO, "standard input: %s", strerror(errno));
+        *more = !feof(stdin);
     }
-    for (size_t end = line ? strlen(line) : 0; end && strchr("\r\n", line[end - 1]); end--)
-        line[end - 1] = '\0';
-    return line;
+    while (line->length > 0 && line->data[line->length - 1] == '\r')
+        fb_buffer_truncate(line, line->length - 1);
+    return line->failed ? fb_fail(err, FB_NO_MEMORY, "no memory for a line") : FB_OK;
 }
 
-static fb_status take_turn(const cli_asking *asking, fb_engine *engine, history *past,
-                           const char *said, fb_error *err)
+static fb_status take_turn(const cli_asking *asking, fb_engine *engine, history *past, fb_text said,
+                           fb_error *err)
 {
     fb_answer_format format;
     fb_tokens prompt = {0};
@@ -110,20 +124,26 @@ static fb_status converse(const cli_asking *asking, fb_engine *engine, history *
     bool interactive = isatty(STDIN_FILENO);
     size_t opening = asking->system != NULL;
     fb_status status = FB_OK;
+    fb_buffer line = {0};
 
     if (asking->system)
-        FB_TRY(remember_text(past, FB_ROLE_SYSTEM, asking->system, err));
+        FB_TRY(remember_text(past, FB_ROLE_SYSTEM, fb_text_of(asking->system), err));
     if (interactive)
         cli_log(NULL, "Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.");
-    for (char *line; status == FB_OK && !cli_signal && (line = read_line()); free(line)) {
+    for (bool more = true; status == FB_OK && !cli_signal && more;) {
         size_t before = past->count;
-        fb_text said = fb_text_of(line);
+
+        status = read_line(&line, &more, err);
+        if (status != FB_OK)
+            break;
+
+        fb_text said = fb_text_in(&line);
 
         status = fb_text_skip_mark(&said.data, &said.length, err);
-        if (strcmp(said.data, "/clear") == 0)
+        if (fb_text_equal(said, fb_text_of("/clear")))
             forget_from(past, opening);
         else if (status == FB_OK && said.length > 0)
-            status = take_turn(asking, engine, past, said.data, err);
+            status = take_turn(asking, engine, past, said, err);
         if (interactive && (status == FB_INVALID || status == FB_TOO_LONG)) {
             cli_report(status, err); /* The conversation goes on without this message. */
             forget_from(past, before);
@@ -132,6 +152,7 @@ static fb_status converse(const cli_asking *asking, fb_engine *engine, history *
         if (interactive && cli_signal == SIGINT)
             cli_signal = 0;
     }
+    fb_buffer_free(&line);
     return status;
 }
 

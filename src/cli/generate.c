@@ -1,6 +1,7 @@
 /* finback generate: one answer. */
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -21,6 +22,22 @@ typedef struct {
     size_t image_count;
 } arguments;
 
+/* The file is read once the model has loaded, which may take minutes. */
+static void add_image(arguments *given, const char *path, struct argp_state *state)
+{
+    struct stat file;
+
+    if (given->image_count == MAX_IMAGES)
+        argp_error(state, "--image: more than %d", MAX_IMAGES);
+    else if (access(path, R_OK) != 0 || stat(path, &file) != 0)
+        argp_failure(state, CLI_BAD_INPUT, errno, "--image: %s", path);
+    else if ((size_t)file.st_size > MAX_IMAGE_BYTES)
+        argp_failure(state, CLI_BAD_INPUT, 0, "--image: %s: longer than the limit of %zu bytes",
+                     path, MAX_IMAGE_BYTES);
+    else
+        given->image_paths[given->image_count++] = path;
+}
+
 static error_t parse_flag(int key, char *text, struct argp_state *state)
 {
     arguments *given = state->input;
@@ -33,12 +50,7 @@ static error_t parse_flag(int key, char *text, struct argp_state *state)
         given->raw = true;
         break;
     case IMAGE:
-        if (given->image_count == MAX_IMAGES)
-            argp_error(state, "--image: more than %d", MAX_IMAGES);
-        else if (access(text, R_OK) != 0)
-            argp_failure(state, CLI_BAD_INPUT, errno, "--image: %s", text);
-        else
-            given->image_paths[given->image_count++] = text;
+        add_image(given, text, state);
         break;
     case ARGP_KEY_ARG:
         if (given->prompt)

@@ -100,6 +100,7 @@ def test_chat_reads_lines_as_people_save_them(run, tiny):
     command += ["--reasoning-effort=none", "--seed=1"]
     clean = run(*command, stdin=b"Hi\nAgain\n")[0]
     assert run(*command, stdin=BOM + b"Hi\r\n\r\nAgain")[0] == clean
+    assert run(*command, stdin=b"Hi\nAgain\0 and again\n")[0] != clean
 
 
 def test_chat_in_a_terminal_survives_a_message_that_is_too_long(finback, tiny):

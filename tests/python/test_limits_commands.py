@@ -82,8 +82,11 @@ def test_matching(run, tmp_path, grammar, words):
     ("flags", "words"),
     [
         (["--data-parallel-size=65"], "from 1 to 64"),
+        (["--data-parallel-size=16", "--tensor-parallel-size=8"], "found 128, expected 1 to 64"),
         (["--num-speculative-tokens=8"], "from 0 to 7"),
         (["--image=/dev/null"] * 65, "--image: more than 64"),
+        (["--image=/dev/zero"], "limit of 536870912 bytes"),
+        (["--stop=a"] * 17, "--stop: more than 16"),
         (["--max-model-len=16", "--max-tokens=16"], "maximum context length is 16"),
     ],
 )
@@ -91,9 +94,19 @@ def test_flags(run, tiny, flags, words):
     assert_refused(run("generate", "-m", tiny, *SMALL, *flags, "Hi"), words)
 
 
-def test_a_text(run, tiny):
+def test_an_image_is_refused_before_the_model_is_read(run, tmp_path):
+    write_endless(tmp_path / "huge.png")
+    done = run("generate", "-m", tmp_path, "--image=huge.png", "Hi")
+    assert_refused(done, "huge.png: longer than the limit of 536870912 bytes")
+
+
+@pytest.mark.parametrize(
+    ("words", "limit_bytes"),
+    [(["tokenize"], 256 * MIB), (["generate", *SMALL], 256 * MIB), (["chat", *SMALL], 32 * MIB)],
+)
+def test_a_text(run, tiny, words, limit_bytes):
     with open("/dev/zero") as endless:
-        assert_refused(run("tokenize", "-m", tiny, stdin=endless), "limit of 268435456 bytes")
+        assert_refused(run(*words, "-m", tiny, stdin=endless), f"limit of {limit_bytes} bytes")
 
 
 def test_one_long_word_takes_no_quadratic_time(run, tiny):
@@ -136,3 +149,18 @@ def test_a_batchs_line(run, tiny, tmp_path):
     refused, answered = map(json.loads, done.stdout.splitlines())
     assert "line 1: longer than the limit of 33554432 bytes" in refused["error"]["message"]
     assert answered["error"] is None
+
+
+@pytest.mark.parametrize("capacity_bytes", [1, MIB // 2])
+def test_a_stores_capacity(run, tiny, tmp_path, capacity_bytes):
+    def generate(store, *flags):
+        flags += f"--kv-store={store}", "--host-cache-size=20MB", "--max-model-len=1024"
+        flags += "--raw", "--seed=1", "--max-tokens=4"
+        done = run("generate", "-m", tiny, *SMALL, *flags, "a b " * 300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout, sum(entry.stat().st_size for entry in tmp_path.glob(f"{store}/??/*"))
+
+    expected, all_bytes = generate("roomy")
+    answer, kept_bytes = generate("small", f"--kv-store-size={capacity_bytes}")
+    assert answer == expected
+    assert capacity_bytes // 2 <= kept_bytes <= capacity_bytes < all_bytes

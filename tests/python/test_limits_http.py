@@ -2,10 +2,13 @@
 
 import base64
 import json
+import os
 import select
+import socket
 import struct
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from threading import Thread
 
 import pytest
 from pictures import picture, saved
@@ -164,3 +167,19 @@ def test_a_request_past_a_limit(capped, path, make, words):
 def test_a_file_that_a_url_names_is_limited(capped):
     status, reply = capped.call(CHAT, showing(capped.huge_file))
     assert (status, "limit of 33554432 bytes" in reply["error"]["message"]) == (400, True)
+
+
+def test_an_endless_download_is_cut_off(serve, caps):
+    def pour(site):
+        with suppress(OSError), site.accept()[0] as client:
+            client.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+            while True:
+                client.sendall(bytes(MIB))
+
+    with socket.create_server(("127.0.0.1", 0)) as site:
+        Thread(target=pour, args=[site], daemon=True).start()
+        host = f"127.0.0.1:{site.getsockname()[1]}"
+        process = {"preexec_fn": caps(768, 5), "env": os.environ | {"no_proxy": "*"}}
+        with serve(f"--allowed-media-domains={host}", **process) as server:
+            status, reply = server.call(CHAT, showing(f"http://{host}/a.png"))
+    assert (status, "over 32 MiB" in reply["error"]["message"]) == (400, True)
