@@ -219,7 +219,7 @@ def test_the_engines_seed_and_the_models_defaults(fb, tiny, tmp_path):
     )
     assert [len(ids) for ids in usual] == [6, 6]
     assert usual[0] != usual[1]
-    assert run(seed=0, tensor_parallel_size=2) == usual != run(seed=1)
+    assert run(seed=0, tensor_parallel_size=2, host_cache_size=0) == usual != run(seed=1)
     assert len(run(generation_config="vllm")[0]) == 16
     assert threading.active_count() <= threads + 1  # Each was closed. The one is tqdm's.
 
