@@ -2,8 +2,8 @@ add_library(engine_harness STATIC harness.c workload.c)
 target_compile_definitions(engine_harness PRIVATE WITH_CUDA=$<BOOL:${FINBACK_CUDA}>)
 target_link_libraries(engine_harness PUBLIC fb_engine model_rig)
 
-foreach(name allocation cache constraints images offload requests same_bits simulation sizes
-             speculation speculator store_faults threads)
+foreach(name allocation cache constraints copies images offload requests same_bits simulation
+             sizes speculation speculator store_faults threads)
   fb_test(engine_${name} SOURCES test_${name}.c LINK engine_harness)
 endforeach()
 target_link_libraries(test_engine_store_faults PRIVATE store_entries)
