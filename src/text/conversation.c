@@ -167,6 +167,25 @@ static fb_status check_message(const fb_conversation *conversation, const fb_cha
     return message->call_count ? pair_results(conversation, index, order, scratch, err) : FB_OK;
 }
 
+static bool is_among(fb_text name, const fb_tool *tools, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (fb_text_equal(tools[i].name, name))
+            return true;
+    return false;
+}
+
+/* Deferred tools count too. */
+static bool has_tool(const fb_conversation *conversation, fb_text name)
+{
+    const fb_message *messages = conversation->messages;
+    bool found = is_among(name, conversation->tools, conversation->tool_count);
+
+    for (size_t i = 0; i < conversation->message_count && !found; i++)
+        found = is_among(name, messages[i].tools, messages[i].tool_count);
+    return found;
+}
+
 static fb_status check(const fb_conversation *conversation, const fb_chat_format *format,
                        size_t *order, fb_string_table *scratch, fb_error *err)
 {
@@ -190,10 +209,6 @@ static fb_status check(const fb_conversation *conversation, const fb_chat_format
         return fb_fail(err, FB_INVALID, "tool_choice cannot force a call in a continued message");
 
     FB_TRY(check_tools(conversation->tools, conversation->tool_count, scratch, err));
-    if (conversation->tool_choice == FB_TOOLS_NAMED &&
-        fb_string_table_get(scratch, conversation->tool_name) < 0)
-        return fb_fail(err, FB_INVALID, "tool_choice names \"%.*s\", which is not in tools",
-                       QUOTED(conversation->tool_name));
     for (size_t i = 0; i < count; i++) {
         fb_status status = check_message(conversation, format, i, order, scratch, err);
 
@@ -202,6 +217,11 @@ static fb_status check(const fb_conversation *conversation, const fb_chat_format
             return status;
         }
     }
+    if (conversation->tool_choice == FB_TOOLS_NAMED &&
+        !has_tool(conversation, conversation->tool_name))
+        return fb_fail(err, FB_INVALID,
+                       "tool_choice names \"%.*s\", which is not in tools, or has not been loaded",
+                       QUOTED(conversation->tool_name));
     return FB_OK;
 }
 

@@ -143,6 +143,32 @@ def test_the_tools_of_codex(server, client, stream):
     assert call({"type": "custom", "name": "apply_patch"}, "custom_tool_call").name == "apply_patch"
 
 
+def test_a_deferred_tool_can_be_forced_once_it_is_loaded(server):
+    find = {"name": "find", "input_schema": {"type": "object"}}
+    body = ask(MESSAGES, "Go", 500, **STEERING)
+    body["tools"] = [find, {"name": "weather", "input_schema": SCHEMA, "defer_loading": True}]
+    body["tool_choice"] = {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}
+    status, reply = server.call(MESSAGES, body)
+    assert status == 400
+    assert "has not been loaded" in reply["error"]["message"]
+
+    search = {"type": "tool_use", "id": "a", "name": "find", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a"}
+    result["content"] = [{"type": "tool_reference", "tool_name": "weather"}]
+    body["messages"] += [{"role": "assistant", "content": [search]}]
+    body["messages"] += [{"role": "user", "content": [result]}]
+    call = server.answer(MESSAGES, body)["content"][-1]
+    assert (call["name"], call["input"]) == ("weather", ARGUMENTS)
+
+    tool = {"type": "function", **WEATHER}
+    search = {"type": "tool_search_call", "call_id": "a", "arguments": {}}
+    result = {"type": "tool_search_output", "call_id": "a", "tools": [tool]}
+    body = {"input": [QUESTION, search, result], "parallel_tool_calls": False, **STEERING}
+    body["tool_choice"] = {"type": "function", "name": "weather"}
+    call = server.answer(RESPONSES, body)["output"][-1]
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", ARGUMENTS)
+
+
 def test_another_agents_message_is_the_users(server):
     def prompt(item):
         body = {"input": [item | {"content": text("input_text", "Go")}], "max_output_tokens": 1}
