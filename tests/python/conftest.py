@@ -1,5 +1,6 @@
 """Fixtures for the tests that drive the built programs."""
 
+import json
 import os
 import resource
 from collections.abc import Callable, Iterator
@@ -54,6 +55,16 @@ def caps(build: Path) -> Callable[..., Callable[[], None]]:
 def tiny() -> Path:
     """The small V4.1 checkpoint, with its expected outputs under golden/."""
     return ROOT / "tests" / "data" / "tiny"
+
+
+@pytest.fixture(scope="session")
+def release_config() -> str:
+    """The release's config.json: the benchmark's, with what that leaves out."""
+    config = json.loads((ROOT / "bench" / "rank8" / "config.json").read_text())
+    config["text_config"] |= {"n_routed_experts": 384, "dspark_n_routed_experts": 128}
+    config["text_config"] |= {"engram_vocab_size": 16_000_000}
+    config["text_config"] |= {"engram_num_embeddings": [384_006_168, 384_016_682]}
+    return json.dumps(config)
 
 
 @pytest.fixture(scope="session")

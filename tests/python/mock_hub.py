@@ -46,16 +46,16 @@ class Handler(BaseHTTPRequestHandler):
         on_cdn = self.server is hub.cdn
         authorization = self.headers["Authorization"]
         hub.requests.append(Request(on_cdn, url.path, self.headers["Range"], authorization))
-        action, _, revision = url.path.removeprefix(f"/api/models/{MODEL}/").partition("/")
+        action, _, revision = url.path.removeprefix(f"/api/models/{hub.model}/").partition("/")
         commit = hub.refs.get(unquote(revision), revision)
 
         if hub.token and not on_cdn and authorization != f"Bearer {hub.token}":
             self.reply(401)
         elif action == "revision" and commit in hub.commits:
-            self.reply(200, json.dumps({"id": MODEL, "sha": commit}).encode())
+            self.reply(200, json.dumps({"id": hub.model, "sha": commit}).encode())
         elif action == "tree" and commit in hub.commits:
             self.list_files(commit, int(parse_qs(url.query).get("cursor", [0])[0]))
-        elif url.path.startswith(f"/{MODEL}/resolve/"):
+        elif url.path.startswith(f"/{hub.model}/resolve/"):
             revision, name = map(unquote, url.path.split("/", 5)[4:])
             self.send_file(hub.refs.get(revision, revision), name, on_cdn)
         else:
@@ -70,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         entries.append({"type": "directory", "path": "onnx", "size": 0, "oid": "0" * 40})
         end, headers = cursor + PAGE_SIZE, {}
         if end < len(entries):
-            next_page = f"{hub.link_host}/api/models/{MODEL}/tree/{commit}?cursor={end}"
+            next_page = f"{hub.link_host}/api/models/{hub.model}/tree/{commit}?cursor={end}"
             headers["Link"] = f'<{next_page}>; rel="next"'
         self.reply(200, json.dumps(entries[cursor:end]).encode(), **headers)
 
@@ -94,6 +94,7 @@ def address(server: ThreadingHTTPServer) -> str:
 
 class MockHub:
     def __init__(self):
+        self.model = MODEL
         self.commits: dict[str, dict[str, bytes]] = {}
         self.refs: dict[str, str] = {}
         self.requests: list[Request] = []

@@ -72,6 +72,23 @@ def test_weights_wait_for_the_second_stage(drive, hub, files):
     assert second["progress"] == [total, total]
 
 
+def test_plan_fetches_the_default_models_small_files(finback, hub, files, release_config, tmp_path):
+    def plan(*flags):
+        env = {"HOME": str(tmp_path), "HF_ENDPOINT": address(hub.front)}
+        command = [finback, "plan", "--gpu", "96GB", "--host-memory", "128GB", *flags]
+        return subprocess.check_output(command, env=env, text=True, timeout=60).splitlines()
+
+    hub.model = "deepseek-ai/DeepSeek-V4.1-Flash-1017"
+    hub.publish(files | {"config.json": release_config.encode()})
+    model, download, *placement = plan()
+    assert model.split() == ["Model", hub.model]
+    assert download.startswith("Download")
+    assert not any(request.path.endswith(".safetensors") for request in hub.requests)
+
+    (tmp_path / "config.json").write_text(release_config)
+    assert plan("-m", tmp_path)[1:] == placement
+
+
 def test_a_cached_model_needs_no_network(drive, hub, files, cache):
     drive("pull")
     hub.requests.clear()

@@ -197,14 +197,10 @@ def test_machines_must_agree(finback, tiny, mpirun):
 
 
 @pytest.fixture(scope="module")
-def plan(finback, root, tmp_path_factory):
-    """Plans the release: the benchmark's configuration, with what that leaves out."""
+def plan(finback, release_config, tmp_path_factory):
+    """Plans the release."""
     folder = tmp_path_factory.mktemp("release")
-    config = json.loads((root / "bench" / "rank8" / "config.json").read_text())
-    config["text_config"] |= {"n_routed_experts": 384, "dspark_n_routed_experts": 128}
-    config["text_config"] |= {"engram_vocab_size": 16_000_000}
-    config["text_config"] |= {"engram_num_embeddings": [384_006_168, 384_016_682]}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(release_config)
 
     def make(gpu, ranks, *flags, status=0):
         command = [finback, "plan", folder, f"--gpu={gpu}", f"--data-parallel-size={ranks}"]
