@@ -85,6 +85,8 @@ def test_the_wheel(run, root, build, tiny, tmp_path, answer):
         found = re.findall(r"(\S+?)\.so\S* => (.*)", run("ldd", site / "finback" / binary))
         outside = {name for name, path in found if not path.startswith(str(site))}
         assert outside <= {"libc", "libm", "libz", "libresolv", "libgcc_s", "libstdc++"}
+        dynamic = run("readelf", "--dynamic", site / "finback" / binary)
+        assert "$ORIGIN/../nvidia/nccl/lib" in dynamic  # Where the nccl extra puts its library.
     assert run("site/bin/finback", "generate", "-m", tiny, *ASK, PYTHONPATH=site) == answer
 
     code = f"""if True:
