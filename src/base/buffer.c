@@ -26,8 +26,10 @@ bool fb_grow(void *array, size_t *capacity, size_t count, size_t item_size)
 
 static bool reserve(fb_buffer *buffer, size_t more)
 {
-    if (!buffer->failed && !FB_GROW(buffer->data, buffer->capacity, buffer->length + more + 1))
-        buffer->failed = true;
+    size_t needed = buffer->length + more + 1;
+
+    if (needed > buffer->capacity && !buffer->failed)
+        buffer->failed = !FB_GROW(buffer->data, buffer->capacity, needed);
     return !buffer->failed;
 }
 

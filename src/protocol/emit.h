@@ -4,13 +4,13 @@
 
 #include "text/utf8.h"
 
-/* Appends the template, in which ' stands for " and these take an argument:
+/* Appends the pattern, in which ' stands for " and these take an argument:
  *
  *   %s  const char *: a string, or null    %d  int        %b  bool
- *   %t  fb_text: a string                  %l  int64_t    %f  a log-probability
+ *   %t  fb_text: a string                  %l  int64_t    %f  float: a log-probability
  *   %r  const char *: copied as it is      %,  size_t: a comma, unless it is zero
  *
  * Bytes that are not UTF-8 become U+FFFD. Running out of memory shows in out->failed. */
-void fb_emit(fb_buffer *out, const char *template, ...);
+void fb_emit(fb_buffer *out, const char *pattern, ...);
 
 void fb_emit_ids(fb_buffer *out, const int32_t *ids, size_t count); /* As an array. */
