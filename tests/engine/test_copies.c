@@ -53,6 +53,7 @@ static void late_copies_change_nothing(void **state)
     options.no_speculation = options.no_prefix_caching = false;
     options.max_model_len = 512;
     options.max_num_seqs = 2;
+    options.no_host_cache = false;
     options.host_cache_bytes = 64 << 20;
     squeeze_cache(&options, 6);
     reopen(&options);

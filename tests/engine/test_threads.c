@@ -37,6 +37,7 @@ static void every_sample_finishes_once(void **state)
 
     (void)state;
     options.no_speculation = options.no_prefix_caching = false;
+    options.threads = 2;
     reopen(&options);
     set_rig((fb_rig){.overlap = true});
     for (client *each = clients; each < clients + CLIENTS; each++) {

@@ -109,10 +109,10 @@ def real_index(grammars: Library, real_vocabulary: Path) -> Vocabulary:
 
 @pytest.fixture(scope="session")
 def serve(finback: Path, tiny: Path) -> Callable[..., Server]:
-    """Starts a small server with these flags."""
+    """Starts a small server with these flags, on one thread: each more takes 32 MB of a cap."""
 
     def start(*flags: object, model: Path | str = tiny, **popen: object) -> Server:
-        small = ["--device=cpu", "--threads=2", "--max-model-len=8192"]
+        small = ["--device=cpu", "--threads=1", "--max-model-len=8192"]
         return Server(finback, model, *small, "--kv-cache-memory-bytes=200MB", *flags, **popen)
 
     return start
