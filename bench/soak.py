@@ -7,7 +7,6 @@ import argparse
 import copy
 import json
 import random
-import re
 import socket
 import statistics
 import sys
@@ -149,11 +148,6 @@ class Clients:
         return "got an answer"
 
 
-def resident_megabytes(server: Server) -> float:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1000
-
-
 def soak(server: Server, seconds: float) -> tuple[Counter[str], list[float]]:
     clients = Clients(server)
     crowd = [clients.honest] * 14 + [clients.hasty, clients.stalled, clients.malformed] * 2
@@ -170,7 +164,7 @@ def soak(server: Server, seconds: float) -> tuple[Counter[str], list[float]]:
     with ThreadPoolExecutor(len(crowd) + 1) as pool:
         visits = [pool.submit(visit, *each) for each in enumerate([*crowd, clients.garbled])]
         while time.monotonic() < deadline:
-            memory.append(resident_megabytes(server))
+            memory.append(server.resident_megabytes())
             time.sleep(0.25)
     return sum((each.result() for each in visits), Counter()), memory
 

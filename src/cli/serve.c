@@ -1,5 +1,6 @@
 /* finback serve: the HTTP server. */
 #include <errno.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -148,6 +149,14 @@ static void raise_descriptor_limit(void)
     }
 }
 
+/* Left to itself, malloc raises both thresholds to the largest block yet freed, and every thread
+ * then keeps the memory of the largest requests that it has seen. */
+static void give_large_blocks_back(void)
+{
+    mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
+}
+
 int cli_serve(int argc, char **argv)
 {
     static const struct argp parser = {
@@ -171,6 +180,7 @@ int cli_serve(int argc, char **argv)
     argp_parse(&parser, argc, argv, 0, NULL, &given);
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
+    give_large_blocks_back();
 
     fb_status status = fb_server_open(&given.server, &server, &err);
 

@@ -36,13 +36,17 @@ def finback(build: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def caps(build: Path) -> Callable[..., Callable[[], None]]:
+def sanitized(build: Path) -> bool:
+    return "FINBACK_SANITIZE:STRING=\n" not in (build / "CMakeCache.txt").read_text()
+
+
+@pytest.fixture(scope="session")
+def caps(sanitized: bool) -> Callable[..., Callable[[], None]]:
     """Makes a `preexec_fn` that caps memory and CPU time, unless a sanitizer needs both."""
-    plain = "FINBACK_SANITIZE:STRING=\n" in (build / "CMakeCache.txt").read_text()
 
     def cap(mebibytes: int = 1024, cpu_seconds: int = 20) -> Callable[[], None]:
         def apply() -> None:
-            if plain:
+            if not sanitized:
                 resource.setrlimit(resource.RLIMIT_DATA, (mebibytes << 20, mebibytes << 20))
                 resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
 

@@ -125,6 +125,10 @@ class Server(Client):
         assert found, self.log
         self.url, self.port = found[1], int(found[2])
 
+    def resident_megabytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1000
+
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()

@@ -85,6 +85,18 @@ def test_uploads_are_limited_in_total(serve, caps):
         wait_until(lambda: server.call("/tokenize", b'{"prompt": ""}'.ljust(32 * MIB))[0] == 200)
 
 
+def test_large_requests_memory_is_given_back(serve, sanitized):
+    if sanitized:
+        pytest.skip("a sanitizer has its own malloc")
+    with serve() as server:
+        server.answer(RESPONSES, ask(RESPONSES, "Hi", 1))
+        before = server.resident_megabytes()
+        for _ in range(8):
+            server.answer(RESPONSES, ask(RESPONSES, "Hi", 1, metadata={"a": "x" * (10 * MIB)}))
+        # Each request holds several copies of its 10 MiB.
+        wait_until(lambda: server.resident_megabytes() < before + 40)
+
+
 def png(width, height):
     """Only its header says that it is this large."""
     file = bytearray(saved(picture(8, 8)))
