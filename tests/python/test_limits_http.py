@@ -25,9 +25,7 @@ def capped(serve, caps, tmp_path_factory):
     with (folder / "huge.png").open("wb") as file:
         file.truncate(1 << 40)
     flags = "--max-model-len=40000", f"--allowed-local-media-path={folder}"
-    # The cap counts what malloc keeps, so one thread must be able to reuse what another freed.
-    env = os.environ | {"MALLOC_ARENA_MAX": "1"}
-    with serve(*flags, env=env, preexec_fn=caps(mebibytes=768, cpu_seconds=10)) as server:
+    with serve(*flags, preexec_fn=caps(mebibytes=768, cpu_seconds=10)) as server:
         server.huge_file = (folder / "huge.png").as_uri()
         yield server
         assert server.answer(CHAT, ask(CHAT, "Hi", 1))["usage"]["completion_tokens"] == 1
