@@ -59,6 +59,14 @@ fb_engine *tiny_engine(void);
 
 /* ---- site.c ---- */
 
+/* It takes connections, and answers none unless the caller does. */
+typedef struct {
+    int listener;
+    char url[32];
+} loopback_port;
+
+loopback_port open_port(void);
+
 /* Appends the rest of the reply after its status line: any headers, a blank line and the body. */
 typedef void site_handler(const char *request, fb_buffer *reply);
 

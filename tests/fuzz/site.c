@@ -7,13 +7,14 @@
 
 #include "fuzz.h"
 
-static int listener, status;
+static loopback_port port;
+static int status;
 static site_handler *handle;
 
 /* Requests are small, and come in one piece. The client's close is what ends a connection. */
 static void *serve(void *unused)
 {
-    for (int client; (client = accept(listener, NULL, NULL)) >= 0; close(client)) {
+    for (int client; (client = accept(port.listener, NULL, NULL)) >= 0; close(client)) {
         char request[1 << 16] = "";
         fb_buffer reply = {0};
 
@@ -30,19 +31,27 @@ static void *serve(void *unused)
     return unused;
 }
 
-const char *open_site(int http_status, site_handler *handler)
+loopback_port open_port(void)
 {
-    static char url[32];
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof address;
+    loopback_port opened = {.listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+
+    require(bind(opened.listener, (struct sockaddr *)&address, length) == 0 &&
+            listen(opened.listener, 16) == 0 &&
+            getsockname(opened.listener, (struct sockaddr *)&address, &length) == 0 &&
+            setenv("no_proxy", "*", 1) == 0);
+    snprintf(opened.url, sizeof opened.url, "http://127.0.0.1:%d", ntohs(address.sin_port));
+    return opened;
+}
+
+const char *open_site(int http_status, site_handler *handler)
+{
     pthread_t thread;
 
     status = http_status;
     handle = handler;
-    listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    require(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, 16) == 0 &&
-            getsockname(listener, (struct sockaddr *)&address, &length) == 0 &&
-            pthread_create(&thread, NULL, serve, NULL) == 0 && setenv("no_proxy", "*", 1) == 0);
-    snprintf(url, sizeof url, "http://127.0.0.1:%d", ntohs(address.sin_port));
-    return url;
+    port = open_port();
+    require(pthread_create(&thread, NULL, serve, NULL) == 0);
+    return port.url;
 }

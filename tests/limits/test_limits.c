@@ -1,6 +1,5 @@
 /* The stated limits that no command reaches, or only after a long wait, in a process with little
  * memory and time. The linker sends the library's clock through this file. */
-#include <arpa/inet.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
@@ -45,25 +44,6 @@ static fb_engine *open_engine(fb_options options)
     options.no_host_cache = true;
     assert_ok(fb_engine_open(&options, &engine, &err));
     return engine;
-}
-
-/* A port of loopback that takes connections, and never answers. */
-typedef struct {
-    int listener;
-    char url[32];
-} deaf_site;
-
-static deaf_site open_deaf_site(void)
-{
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    deaf_site site = {.listener = socket(AF_INET, SOCK_STREAM, 0)};
-    socklen_t length = sizeof address;
-
-    assert_true(bind(site.listener, (struct sockaddr *)&address, length) == 0 &&
-                listen(site.listener, 1) == 0 &&
-                getsockname(site.listener, (struct sockaddr *)&address, &length) == 0);
-    snprintf(site.url, sizeof site.url, "http://127.0.0.1:%d", ntohs(address.sin_port));
-    return site;
 }
 
 static void stop_strings(void **state)
@@ -142,7 +122,7 @@ static fb_fault show_two(fb_service *service, const char *first, int first_ms, c
 
 static void a_requests_downloads_share_30_seconds(void **state)
 {
-    const deaf_site deaf = open_deaf_site();
+    const loopback_port deaf = open_port();
     const char *const slow = open_site(200, send_picture), *const name = "tiny";
     const char *const hosts[] = {slow + strlen("http://"), deaf.url + strlen("http://")};
     const fb_service_options options = {
@@ -166,7 +146,7 @@ static void a_requests_downloads_share_30_seconds(void **state)
 /* This thread orders the image, and another asks for it. */
 static void vision_workers_have_60_seconds(void **state)
 {
-    const deaf_site deaf = open_deaf_site();
+    const loopback_port deaf = open_port();
     fb_engine *engine = open_engine(
         (fb_options){.role = FB_WORKER_DECODE, .kv_store = *state, .vision_workers = deaf.url});
     fb_request request = fb_request_defaults();
